@@ -1,0 +1,184 @@
+"""The public functions that compute."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from . import eager, formats
+from .cache import KVCache, allocate, pool_of
+from .facts import either
+from .layouts import Layout
+from .ops import compiled
+from .spec import Values, unpair
+
+
+@overload
+def decode(
+    q: Values,
+    cache: KVCache,
+    layout: Layout,
+    *,
+    softmax_scale: float,
+    causal: bool = ...,
+    out: Tensor | None = ...,
+    return_lse: Literal[False] = ...,
+    q_indptr: Tensor | None = ...,
+    q_scale: Tensor | None = ...,
+    batch_invariant: bool = ...,
+    backend: str | None = ...,
+) -> Tensor: ...
+@overload
+def decode(
+    q: Values,
+    cache: KVCache,
+    layout: Layout,
+    *,
+    softmax_scale: float,
+    causal: bool = ...,
+    out: Tensor | None = ...,
+    return_lse: Literal[True],
+    q_indptr: Tensor | None = ...,
+    q_scale: Tensor | None = ...,
+    batch_invariant: bool = ...,
+    backend: str | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+def decode(
+    q: Values,
+    cache: KVCache,
+    layout: Layout,
+    *,
+    softmax_scale: float,
+    causal: bool = True,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+    q_indptr: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """For each request and head, `softmax(softmax_scale * q @ K.T) @ K[:, :512]` over its cached tokens `K`.
+
+    No value is read from the device, so a call can be captured in a CUDA graph. A row that sees no token
+    gives 0, and an LSE of -inf. A request with a bad length or page gives NaN; `validate` says why.
+
+    Args:
+        q: `[batch, heads, 576]` or `[batch, q_len, heads, 576]`, or a (latent, rotary) pair of such tensors,
+            512 and 64 wide. Outer strides are free.
+        cache: the encoded tokens.
+        layout: where each request's tokens are.
+        softmax_scale: the model's own. It is rarely `1 / sqrt(576)`, so there is no default.
+        causal: query `i` of `q_len` sees the first `length - q_len + i + 1` tokens.
+        out: where to write the result, which has q's shape with 512 in place of 576.
+        return_lse: also return each row's log-sum-exp of the scaled scores, in float32 and base e.
+        q_indptr: `[batch + 1]`, for a packed `[tokens, heads, 576]` q: request `b` has the queries from
+            `q_indptr[b]` up to `q_indptr[b + 1]`. Rows of no request are not written.
+        q_scale: one float32 that multiplies an fp8 q.
+        batch_invariant: give a request the same bits whatever else is in the batch.
+        backend: by default, the fastest that accepts the call; see `explain`.
+    """
+    q, q_rope = unpair("q", q)
+    if type(softmax_scale) is not float:
+        if not isinstance(softmax_scale, numbers.Real):
+            raise TypeError(f"softmax_scale is a {type(softmax_scale).__name__}; expected a float.")
+        softmax_scale = float(softmax_scale)
+    if q.requires_grad and torch.is_grad_enabled():
+        raise ValueError("q requires a gradient, and decode has none. Call it under torch.no_grad().")
+    if is_compiling():
+        call = (q, q_rope, q_indptr, q_scale, cache.format, *cache._tensors, layout._kind, *layout._tensors)
+        options = softmax_scale, causal, batch_invariant, backend, return_lse
+        if out is None:
+            out, lse = compiled.decode(*call, *options)
+        else:
+            lse = compiled.decode_into(out, *call, *options)
+    else:
+        out, lse = eager.decode(
+            q, q_rope, q_indptr, q_scale, cache, layout,
+            softmax_scale, causal, batch_invariant, backend, out, return_lse,
+        )  # fmt: skip
+    assert out is not None
+    return (out, lse) if return_lse else out
+
+
+def _write(cache: KVCache, kv: Values, slots: Tensor | None, backend: str | None) -> None:
+    if is_compiling():
+        compiled.append(cache.format, *cache._tensors, *unpair("kv", kv), slots, backend)
+    else:
+        eager.append(cache, *unpair("kv", kv), slots, backend)
+
+
+def quantize(
+    kv: Values, format: str, *, scale: float | Tensor | None = None, backend: str | None = None
+) -> KVCache:
+    """A new cache that holds `kv`: `[..., 576]` in bf16, fp16 or float32, or a (latent, rotary) pair.
+
+    The fp8 formats divide by `scale`. By default that is the one which just fits kv's largest finite value.
+    """
+    encoding, (latent, rotary) = formats.find(format), unpair("kv", kv)
+    if scale is None and encoding.scaling == "tensor":
+        peak = latent.new_zeros(1, dtype=torch.float32)
+        for part in latent, rotary:
+            if part is not None and part.numel() and part.dtype in eager.FLOATS:
+                peak = peak.maximum(part.detach().abs().nan_to_num_(0, 0).amax().to(peak))
+        scale = formats.fp8_scale(peak, encoding.dtypes[0])
+    cache = allocate(tuple(latent.shape[:-1]), encoding, scale, latent.device)
+    _write(cache, kv, None, backend)
+    return cache
+
+
+def append(cache: KVCache, kv: Values, slots: Tensor, *, backend: str | None = None) -> None:
+    """Encode the tokens `kv`, `[..., 576]` or a (latent, rotary) pair, into `slots` of the cache.
+
+    A slot is `page * page_size + offset`; -1 is padding, and no other may come twice. fp8 values saturate at
+    the cache's scale. A slot outside the cache raises an error on a CPU, and is skipped on a GPU.
+    """
+    if slots is None:
+        raise TypeError("slots is None; expected a torch.Tensor.")
+    _write(cache, kv, slots, backend)
+
+
+def dequantize(
+    cache: KVCache,
+    slots: Tensor | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """The values of `slots`, or of the whole cache, as `[..., 576]`.
+
+    Slot -1 gives zeros, and any other outside the cache NaN. `dtype` is bf16, fp16 or float32; by default
+    bf16, or fp16 for a cache in that format.
+    """
+    if not is_compiling():
+        pool_of(cache)
+    dtype = dtype or formats.FORMATS[cache.format].queries[0]
+    if dtype not in eager.FLOATS:
+        raise TypeError(f"dtype is {dtype}; expected {either(eager.FLOATS)}.")
+    if is_compiling():
+        return compiled.dequantize(cache.format, *cache._tensors, slots, dtype, backend)
+    return eager.dequantize(cache, slots, dtype, backend)
+
+
+def _stacked(name: str, parts: Tensor | Sequence[Tensor]) -> Tensor:
+    if isinstance(parts, Tensor):
+        return parts
+    if not isinstance(parts, Sequence) or not parts or not all(isinstance(x, Tensor) for x in parts):
+        raise TypeError(f"{name} must be a tensor, or a sequence of one or more.")
+    first = parts[0]
+    if any((x.shape, x.dtype, x.device) != (first.shape, first.dtype, first.device) for x in parts):
+        raise ValueError(f"The tensors in {name} differ in shape, dtype or device.")
+    return torch.stack(list(parts))
+
+
+def merge(
+    outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor], *, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """Combine the `(out, lse)` of attention over disjoint sets of tokens into that over their union.
+
+    The parts come as sequences, or stacked on the first axis. One whose LSE is -inf is not read.
+    """
+    run = compiled.merge if is_compiling() else eager.merge
+    return run(_stacked("outs", outs), _stacked("lses", lses), backend)

@@ -1,0 +1,120 @@
+"""The CPU back end: float32 torch operations over a chunk of tokens at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..cache import KVCache
+from ..formats import LATENT, MX_SCALES, WIDTH
+from ..host import BadValue, Request, locate, read, requests
+from ..layouts import Layout
+from ..spec import Spec
+from . import Launcher
+
+CHUNK = 1024  # tokens: 2.4 MB in float32, which stays in a core's cache between the two products
+
+
+def unavailable(device: torch.device) -> str | None:
+    return None if device.type == "cpu" else f"it takes CPU tensors, and these are on {device}"
+
+
+def declines(spec: Spec) -> str | None:
+    return None
+
+
+def summary(spec: Spec) -> str:
+    return f"float32, in chunks of {CHUNK} tokens"
+
+
+def warm_up(spec: Spec) -> None:
+    """Nothing is compiled."""
+
+
+def _attend(q: Tensor, cache: KVCache, request: Request, causal: bool) -> tuple[Tensor, Tensor]:
+    """`q` is `[q_len, heads, 576]`, already scaled."""
+    peak = q.new_full((*q.shape[:2], 1), torch.finfo(q.dtype).min)
+    total, out = torch.zeros_like(peak), q.new_zeros(*q.shape[:2], LATENT)
+    seen_by_first = request.length - len(q) + 1
+    for begin, slots in request.chunks(CHUNK):
+        if len(slots) == 0:
+            continue
+        keys = read(cache, slots, q.dtype)
+        scores = q @ keys.T
+        if causal and begin + len(keys) > seen_by_first:
+            hidden = torch.ones(len(q), len(keys), dtype=torch.bool, device=q.device)
+            scores.masked_fill_(hidden.triu(seen_by_first - begin)[:, None], -torch.inf)
+        new_peak = peak.maximum(scores.amax(-1, keepdim=True))
+        decay, weights = (peak - new_peak).exp(), (scores - new_peak).exp()
+        peak, total = new_peak, total * decay + weights.sum(-1, keepdim=True)
+        out = out * decay + weights @ keys[:, :LATENT]
+    return out / total.clamp(min=1), (peak + total.log())[..., 0]
+
+
+def build(spec: Spec) -> Launcher:
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
+    def launch(
+        q: Tensor,
+        q_rope: Tensor | None,
+        q_indptr: Tensor | None,
+        q_scale: Tensor | None,
+        cache: KVCache,
+        layout: Layout,
+        softmax_scale: float,
+        out: Tensor,
+        lse: Tensor | None,
+    ) -> None:
+        scale = softmax_scale if q_scale is None else softmax_scale * q_scale.item()
+        for request in requests(q, q_indptr, cache, layout):
+            query = torch.cat([part[request.rows].float() for part in (q, q_rope) if part is not None], -1)
+            try:
+                result: tuple[Tensor | float, ...] = _attend(query * scale, cache, request, spec.causal)
+            except BadValue:
+                result = torch.nan, torch.nan
+            out[request.rows] = result[0]
+            if lse is not None:
+                lse[request.rows] = result[1]
+
+    # A chunk's bytes, their indices in a table and their values; then two sets of scores and three of sums.
+    rows = spec.heads * (spec.queries if spec.q_indptr else spec.q_len)
+    return Launcher(launch, 4 * (3 * CHUNK * WIDTH + rows * (2 * CHUNK + 3 * LATENT)))
+
+
+def _chunks(count: int, slots: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    for begin in range(0, count, CHUNK):
+        span = slice(begin, min(begin + CHUNK, count))
+        yield span, torch.arange(span.start, span.stop, device="cpu") if slots is None else slots[span].long()
+
+
+@torch.no_grad()
+def append(cache: KVCache, latent: Tensor, rotary: Tensor, slots: Tensor | None) -> None:
+    pool, (data, scales, rope) = cache._pool, cache._tensors
+    if slots is not None and len(bad := slots[(slots < -1) | (slots >= pool.slots)]):
+        raise ValueError(
+            f"slots holds {bad[0].item()}; expected -1, or one of the cache's {pool.slots} slots."
+        )
+    for span, own in _chunks(len(latent), slots):
+        values, own = torch.cat([latent[span], rotary[span]], 1)[own >= 0].float(), own[own >= 0]
+        tokens, block_scales = pool.format.encode(values, scales)
+        cut = data.shape[-1] * data.dtype.itemsize
+        data.view(torch.uint8)[locate(data, own)] = tokens[:, :cut]
+        if rope is not None:
+            rope.view(torch.uint8)[locate(rope, own)] = tokens[:, cut:]
+        if scales is not None and block_scales is not None:
+            scales.view(torch.uint8)[..., :MX_SCALES][locate(scales, own)] = block_scales
+
+
+@torch.no_grad()
+def gather(cache: KVCache, slots: Tensor | None, out: Tensor) -> None:
+    for span, own in _chunks(len(out), slots):
+        real = (own >= 0) & (own < cache._pool.slots)
+        out[span] = torch.where(own == -1, 0, torch.nan)[:, None]
+        out[span][real] = read(cache, own[real], torch.float32).to(out.dtype)
+
+
+@torch.no_grad()
+def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
+    terms = outs * lses.softmax(0)[..., None]
+    out.copy_(terms.masked_fill_(lses.isneginf()[..., None], 0).sum(0))
+    lse.copy_(lses.logsumexp(0))

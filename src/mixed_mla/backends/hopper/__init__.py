@@ -1,0 +1,2 @@
+def unavailable(device):
+    return "not built"

@@ -1,0 +1,196 @@
+"""A cache: encoded tokens in slots."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import torch
+from torch import Tensor
+
+from . import formats
+from .facts import Facts, Raw, raw
+from .formats import MX_SCALES, Format
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """The checked, static facts of a cache. Equal caches share one, so it hashes by identity."""
+
+    format: Format
+    data: Facts
+    scales: Facts | None
+    rope: Facts | None
+    slots: int
+    page_size: int  # 1 where `data` is [slots, width]
+
+    @property
+    def token_tensors(self) -> list[Facts]:
+        """The tensors that have a row for each slot."""
+        scales = self.scales if self.format.scaling == "block" else None
+        return [facts for facts in (self.data, self.rope, scales) if facts]
+
+    def strides(self, facts: Facts | None) -> tuple[int, int]:
+        """Bytes from page to page, and from slot to slot within a page, in a tensor of at most 3 axes."""
+        if facts is None or facts not in self.token_tensors or facts.ndim == 1:
+            return 0, 0
+        if facts.ndim == 3:
+            return facts.strides[0], facts.strides[1]
+        return facts.strides[0] * self.page_size, facts.strides[0]
+
+
+def _check_rows(facts: Facts, format: Format, size: int, hint: str = "") -> None:
+    facts.expect_dtype(format.dtypes, f" for format {format.name!r}")
+    width = size // facts.dtype.itemsize
+    if facts.shape[-1:] != (width,):
+        raise facts.wrong_shape(f"a last axis of {width} for format {format.name!r}{hint}")
+    facts.expect_dense_rows()
+
+
+def _check_scales(scales: Facts | None, format: Format, data: Facts) -> None:
+    if (scales is None) != (format.scaling is None):
+        needs = {
+            None: "takes no scales",
+            "tensor": "needs scales: one float32 in a tensor on the cache's device",
+            "block": f"needs scales: {MX_SCALES} E8M0 bytes for each slot",
+        }
+        raise ValueError(f"Format {format.name!r} {needs[format.scaling]}.")
+    if scales is None:
+        return
+    scales.expect_beside(data)
+    if format.scaling == "tensor":
+        scales.expect_dtype([torch.float32])
+        if scales.shape not in ((), (1,)):
+            raise scales.wrong_shape("() or (1,)")
+        return
+    scales.expect_dtype([torch.uint8, torch.float8_e8m0fnu])
+    leading = data.shape[:-1]
+    flat = scales.ndim == 2 and scales.shape[0] >= math.prod(leading)
+    if not (flat or scales.shape[:-1] == leading) or scales.shape[-1:] < (MX_SCALES,):
+        raise scales.wrong_shape(
+            f"{(*leading, MX_SCALES)}, or {math.prod(leading)} rows or more of {MX_SCALES}"
+        )
+    scales.expect_dense_rows()
+
+
+@lru_cache(maxsize=1024)
+def _describe(name: str, raw_data: Raw, raw_scales: Raw, raw_rope: Raw) -> Pool:
+    format, data = formats.FORMATS[name], Facts.required("data", raw_data)
+    scales, rope = Facts.optional("scales", raw_scales), Facts.optional("rope", raw_rope)
+    if rope is None:
+        _check_rows(data, format, format.token_bytes)
+    elif not format.rotary_bytes:
+        raise ValueError(f"rope cannot live apart in format {name!r}, which packs it into data.")
+    else:
+        _check_rows(data, format, format.token_bytes - format.rotary_bytes, " when rope is given")
+        _check_rows(rope, format, format.rotary_bytes)
+        rope.expect_beside(data)
+        if rope.shape[:-1] != data.shape[:-1]:
+            raise rope.wrong_shape(f"{(*data.shape[:-1], rope.shape[-1])}, a row for each of data's")
+    _check_scales(scales, format, data)
+    slots = math.prod(data.shape[:-1])
+    data.expect_at_most(slots, "slots")
+    return Pool(format, data, scales, rope, slots, max(data.shape[1], 1) if data.ndim == 3 else 1)
+
+
+class KVCache:
+    """Encoded tokens, in tensors that are wrapped and never copied.
+
+    Args:
+        data: `[slots, width]` or `[pages, page_size, width]`. Outer strides are free.
+        format: "bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block" or "mxfp4". By default, what the dtype implies.
+        scales: for fp8, one float32; for MXFP4, 18 or more E8M0 bytes a slot.
+        rope: the rotary part, where it lives apart; `data` then holds the latent part alone.
+
+    The tensors' values may change at any time. Their shapes and strides may not.
+    """
+
+    def __init__(
+        self,
+        data: Tensor,
+        format: str | None = None,
+        *,
+        scales: Tensor | None = None,
+        rope: Tensor | None = None,
+    ) -> None:
+        if not isinstance(data, Tensor):
+            raise TypeError(f"data is a {type(data).__name__}; expected a torch.Tensor.")
+        self._format = formats.resolve(format, data.dtype)
+        self._tensors = data, scales, rope
+        if not torch.compiler.is_compiling():  # compiled code is checked when it runs
+            self._pool = self._describe()
+
+    def _describe(self) -> Pool:
+        data, scales, rope = self._tensors
+        return _describe(self._format, raw("data", data), raw("scales", scales), raw("rope", rope))
+
+    _pool = cached_property(_describe)
+
+    @classmethod
+    def empty(
+        cls,
+        pages: int,
+        page_size: int,
+        format: str,
+        *,
+        scale: float | Tensor | None = None,
+        device: torch.device | str | None = None,
+    ) -> "KVCache":
+        """A paged cache of zeros, to `append` to. fp8 needs `scale`: the largest value to come, over 448."""
+        if pages < 0 or page_size < 1:
+            raise ValueError(f"pages is {pages} and page_size {page_size}; expected at least 0 and 1.")
+        cache = allocate((pages, page_size), formats.find(format), scale, device)
+        cache.data.view(torch.uint8).zero_()
+        return cache
+
+    @property
+    def data(self) -> Tensor:
+        return self._tensors[0]
+
+    @property
+    def scales(self) -> Tensor | None:
+        return self._tensors[1]
+
+    @property
+    def rope(self) -> Tensor | None:
+        return self._tensors[2]
+
+    @property
+    def format(self) -> str:
+        return self._format
+
+    def __repr__(self) -> str:
+        return f"KVCache({self.format!r}, shape={tuple(self.data.shape)}, device={self.data.device})"
+
+
+def allocate(
+    leading: tuple[int, ...], format: Format, scale: float | Tensor | None, device: torch.device | str | None
+) -> KVCache:
+    """A cache whose data is not yet written."""
+    if (scale is None) == (format.scaling == "tensor"):
+        needs = "needs" if scale is None else "takes no"
+        raise ValueError(
+            f"Format {format.name!r} {needs} scale: only the fp8 formats have one for all tokens."
+        )
+    if isinstance(scale, int | float) and not 0 < scale < math.inf:
+        raise ValueError(f"scale is {scale}; expected a positive, finite number.")
+    dtype = format.dtypes[0]
+    data = torch.empty((*leading, format.token_bytes // dtype.itemsize), dtype=dtype, device=device)
+    if format.scaling == "block":
+        scale = data.new_zeros((*leading, MX_SCALES))
+    elif isinstance(scale, int | float):
+        scale = data.new_full((1,), scale, dtype=torch.float32)
+    return KVCache(data, format.name, scales=scale)
+
+
+def pool_of(cache: KVCache) -> Pool:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache is a {type(cache).__name__}; expected a KVCache. Wrap it: KVCache(data).")
+    return cache._pool
+
+
+def addressable(cache: KVCache) -> Pool:
+    """The pool of a cache whose slots are to be picked out."""
+    pool = pool_of(cache)
+    if pool.data.ndim not in (2, 3):
+        raise pool.data._replace(name="cache.data").wrong_shape("[slots, width] or [pages, page_size, width]")
+    return pool

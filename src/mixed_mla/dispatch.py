@@ -1,0 +1,87 @@
+"""From a call to the first back end that accepts it, and to a launcher that is kept for the next such call."""
+
+import importlib
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from .backends import Backend, Launch
+from .cache import KVCache, addressable
+from .facts import either, raw
+from .layouts import Layout, addressing_of
+from .spec import Spec, describe
+
+BACKENDS = ("hopper", "cpu")  # in order of preference
+
+
+def load(name: str) -> Backend:
+    if name not in BACKENDS:
+        raise ValueError(f"backend is {name!r}; expected {either((*BACKENDS, None))}.")
+    return cast(Backend, importlib.import_module(f".backends.{name}", __package__))
+
+
+def verdicts(device: torch.device, spec: Spec | None, name: str | None) -> Iterator[tuple[str, str | None]]:
+    """Each candidate's name, and why it declines. Without a spec, only the device is in question."""
+    for candidate in BACKENDS if name is None else (name,):
+        backend = load(candidate)
+        yield candidate, backend.unavailable(device) or (backend.declines(spec) if spec else None)
+
+
+def choose(device: torch.device, spec: Spec | None, name: str | None) -> Backend:
+    reasons = []
+    for candidate, reason in verdicts(device, spec, name):
+        if reason is None:
+            return load(candidate)
+        reasons.append(f"\n  {candidate}: {reason}")
+    who = "No back end can" if name is None else f"backend={name!r} cannot"
+    raise ValueError(f"{who} run this call on {device}.{''.join(reasons)}")
+
+
+@cache
+def for_device(device: torch.device, name: str | None) -> Backend:
+    return choose(device, None, name)
+
+
+def signature(
+    q: Tensor,
+    q_rope: Tensor | None,
+    q_indptr: Tensor | None,
+    q_scale: Tensor | None,
+    cache: KVCache,
+    layout: Layout,
+    out: Tensor | None,
+) -> tuple[Any, ...]:
+    """The first arguments of `spec.describe`. It holds no value that lives on a device."""
+    return (
+        addressable(cache),
+        addressing_of(layout),
+        raw("q", q),
+        None if q_rope is None else raw("q", q_rope),
+        None if q_indptr is None else raw("q_indptr", q_indptr),
+        None if q_scale is None else raw("q_scale", q_scale),
+        None if out is None else raw("out", out),
+    )
+
+
+class Prepared(NamedTuple):
+    launch: Launch
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype
+    device: torch.device
+
+
+def _nothing(*_: object) -> None:
+    """The launch of a call that has no queries."""
+
+
+@lru_cache(maxsize=4096)
+def prepare(
+    signature: tuple[Any, ...], causal: bool, lse: bool, invariant: bool, name: str | None
+) -> Prepared:
+    spec = describe(*signature, causal, lse, invariant)  # type: ignore[call-arg]
+    backend = choose(spec.device, spec, name)
+    launch = backend.build(spec).launch if spec.queries and spec.layout.batch else _nothing
+    return Prepared(launch, spec.out.shape, spec.out.dtype, spec.device)

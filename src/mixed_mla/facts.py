@@ -1,0 +1,95 @@
+"""What the host knows of a tensor without reading it, and the checks that need nothing more."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+
+ALIGNMENT = 16  # bytes: the widest access that a kernel makes
+INDEX_DTYPES = (torch.int32, torch.int64)
+MAX_COUNT = 2**31 - 1  # of slots, indices and query rows: kernels count them in 32 bits
+MAX_LENGTH = 2**30  # tokens in a request
+
+# `Facts` as a plain tuple, which is quicker to make. None stands for an argument that was left out.
+Raw = tuple[Any, ...] | None
+
+
+def raw(name: str, tensor: torch.Tensor | None) -> Raw:
+    if tensor is None:
+        return None
+    try:
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT
+    except AttributeError:
+        raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor.") from None
+
+
+def either(choices: Collection[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+class Facts(NamedTuple):
+    name: str  # the argument, as errors call it
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes; 0 on an axis of size 1, where torch's stride is arbitrary
+    dtype: torch.dtype
+    device: torch.device
+    skew: int  # the address modulo ALIGNMENT
+
+    @classmethod
+    def required(cls, name: str, facts: Raw) -> "Facts":
+        if facts is None:
+            raise TypeError(f"{name} is None; expected a torch.Tensor.")
+        shape, strides, dtype, device, skew = facts
+        strides = tuple(s * dtype.itemsize if n > 1 else 0 for n, s in zip(shape, strides, strict=True))
+        return cls(name, tuple(shape), strides, dtype, device, skew)
+
+    @classmethod
+    def optional(cls, name: str, facts: Raw) -> "Facts | None":
+        return None if facts is None else cls.required(name, facts)
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> "Facts":
+        return cls.required(name, raw(name, tensor))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def aligned(self) -> bool:
+        """Whether every row starts on an ALIGNMENT boundary."""
+        return 0 in self.shape or not any(x % ALIGNMENT for x in (self.skew, *self.strides[:-1]))
+
+    def wrong_shape(self, expected: object) -> ValueError:
+        return ValueError(f"{self.name} has shape {self.shape}; expected {expected}.")
+
+    def expect_dtype(self, dtypes: Collection[torch.dtype], why: str = "") -> None:
+        if self.dtype not in dtypes:
+            raise TypeError(f"{self.name} has dtype {self.dtype}; expected {either(dtypes)}{why}.")
+
+    def expect_beside(self, other: "Facts") -> None:
+        if self.device != other.device:
+            raise ValueError(
+                f"{self.name} is on device {self.device}, but {other.name} is on {other.device}. "
+                "Put them on one device."
+            )
+
+    def expect_dense_rows(self) -> None:
+        if 0 not in self.shape and self.shape[-1] > 1 and self.strides[-1] != self.dtype.itemsize:
+            raise ValueError(
+                f"{self.name} has stride {self.strides[-1] // self.dtype.itemsize} on its last axis; "
+                "expected 1. Call .contiguous() on it."
+            )
+
+    def expect_writable(self) -> None:
+        """No two elements may share an address."""
+        reach = self.dtype.itemsize
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride < reach and 0 not in self.shape:
+                raise ValueError(f"{self.name} is written to, but its strides make elements overlap.")
+            reach += stride * (size - 1)
+
+    def expect_at_most(self, count: int, what: str) -> None:
+        if count > MAX_COUNT:
+            raise ValueError(f"{self.name} has {count:,} {what}; the limit is {MAX_COUNT:,}.")

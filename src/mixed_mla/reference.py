@@ -1,0 +1,46 @@
+"""The operation in float64, on the dequantized cache: what every back end is judged against."""
+
+import torch
+from torch import Tensor
+
+from .cache import KVCache
+from .formats import LATENT
+from .host import read, requests
+from .inspection import spec_of
+from .layouts import Layout
+from .spec import Values, unpair
+
+__all__ = ["attend", "decode"]
+
+
+def attend(q: Tensor, keys: Tensor, softmax_scale: float, causal: bool = True) -> tuple[Tensor, Tensor]:
+    """One request: `[q_len, heads, 576]` over `[length, 576]`. Returns `(out, lse)`."""
+    scores = softmax_scale * q.double() @ keys.double().T
+    if causal:
+        visible = torch.ones(len(q), len(keys), dtype=torch.bool, device=q.device).tril(len(keys) - len(q))
+        scores.masked_fill_(~visible[:, None], -torch.inf)
+    lse = scores.logsumexp(-1)
+    weights = scores.softmax(-1).masked_fill_(lse.isneginf()[..., None], 0)
+    return weights @ keys[:, :LATENT].double(), lse
+
+
+def decode(
+    q: Values,
+    cache: KVCache,
+    layout: Layout,
+    *,
+    softmax_scale: float,
+    causal: bool = True,
+    q_indptr: Tensor | None = None,
+    q_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`mixed_mla.decode` in float64, on the inputs' device. Returns `(out, lse)`; a bad value is an error."""
+    spec_of(q, cache, layout, q_indptr=q_indptr, q_scale=q_scale, causal=causal)
+    q = torch.cat([part.double() for part in unpair("q", q) if part is not None], -1)
+    if q_scale is not None:
+        q = q * q_scale.double()
+    out, lse = q.new_zeros(*q.shape[:-1], LATENT), q.new_full(q.shape[:-1], -torch.inf)
+    for request in requests(q, q_indptr, cache, layout):
+        keys = read(cache, request.slots(0, request.length), torch.float64)
+        out[request.rows], lse[request.rows] = attend(q[request.rows], keys, softmax_scale, causal)
+    return out, lse
