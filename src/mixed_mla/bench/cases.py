@@ -1,0 +1,98 @@
+"""What is measured: the cases of each suite."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+import torch
+
+from .. import formats, testing
+from ..formats import LATENT, MX_SCALES, WIDTH
+
+Shape = tuple[int, int]  # (batch, length)
+
+FORMATS = ("bf16", "fp8", "mxfp4")
+LEADERBOARD_SHAPES: Sequence[Shape] = list(product((4, 32, 64, 256), (1024, 8192)))
+CPU_SHAPES: Sequence[Shape] = list(product((1, 4, 8, 16), (512, 4096)))
+CPU_SHRINK = 8  # divides the batches and the lengths of the serving suite
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    format: str
+    batch: int
+    length: int
+    first_length: int | None = None  # of request 0, where it differs from the others'
+    heads: int = 16
+    q_len: int = 1
+    layout: str = "ragged"
+    page_size: int = 1
+    baseline: str | None = None  # the name of the case, in the same format, to compare with
+
+    @property
+    def tokens(self) -> int:
+        return (self.first_length or self.length) + (self.batch - 1) * self.length
+
+    @property
+    def bytes(self) -> int:
+        """Of the cache, values and block scales: what no kernel can avoid reading."""
+        encoding = formats.find(self.format)
+        return self.tokens * (encoding.token_bytes + (MX_SCALES if encoding.scaling == "block" else 0))
+
+    @property
+    def flops(self) -> int:
+        """Of the two products, with no discount for the few scores that a causal mask hides."""
+        return 2 * self.tokens * self.q_len * self.heads * (WIDTH + LATENT)
+
+    def problem(self, device: torch.device) -> testing.Problem:
+        return testing.make_problem(
+            self.format,
+            [self.first_length or self.length] + [self.length] * (self.batch - 1),
+            heads=self.heads,
+            q_len=self.q_len if self.q_len > 1 else None,
+            layout=self.layout,
+            page_size=self.page_size,
+            device=device,
+        )
+
+
+def leaderboard(shapes: Sequence[Shape], chosen: Sequence[str] | None) -> list[Case]:
+    """Even lengths in contiguous slots, with 16 heads."""
+    return [
+        Case(f"{batch} x {length}", format, batch, length)
+        for format in chosen or FORMATS
+        for batch, length in shapes
+    ]
+
+
+def _dense(format: str, shrink: int) -> list[Case]:
+    paged = partial(Case, format=format, layout="paged", page_size=64)
+    batch, length = 64 // shrink, 8192 // shrink
+    long, short = 131072 // shrink, 1024 // shrink
+    even = (long + (batch - 1) * short) // batch
+    rows = partial(paged, batch=128 // shrink, length=4096 // shrink, baseline="16 heads")
+    return [
+        Case("contiguous", format, batch, length, baseline="contiguous"),
+        paged("page size 64", batch=batch, length=length, baseline="contiguous"),
+        paged("page size 1", batch=batch, length=length, page_size=1, baseline="contiguous"),
+        paged("even", batch=batch, length=even, baseline="even"),
+        paged("skewed", batch=batch, length=short, first_length=long, baseline="even"),
+        *(rows(f"{heads} heads", heads=heads) for heads in (16, 32, 64, 128)),
+        *(rows(f"16 heads, q_len {q_len}", q_len=q_len) for q_len in (2, 4)),
+        rows("128 heads, q_len 2", heads=128, q_len=2),
+    ]
+
+
+def _sparse(format: str, shrink: int) -> Case:
+    batch, k = 128 // shrink, 2048 // shrink
+    return Case(f"sparse top-{k}", format, batch, k, heads=128, layout="sparse", page_size=64)
+
+
+def serving(chosen: Sequence[str] | None, shrink: int = 1) -> list[Case]:
+    """Paging, skew, more query rows and top-k. By default top-k also runs in DeepSeek-V3.2's own format."""
+    cases = [
+        case for format in chosen or FORMATS for case in (*_dense(format, shrink), _sparse(format, shrink))
+    ]
+    return cases if chosen else [*cases, _sparse("fp8_block", shrink)]

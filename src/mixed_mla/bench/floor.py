@@ -1,0 +1,48 @@
+"""The floor: the time that it takes only to read a number of bytes."""
+
+import struct
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import dispatch
+from ..backends.hopper.jit import Variant
+from . import timing
+from .timing import Call
+
+VARIANTS = [Variant("read_floor", (("LOAD", load),)) for load in ("__ldg", "__ldcs")]
+
+CELL_BYTES = 16
+CELLS_PER_THREAD = 4  # the kernel's IN_FLIGHT
+BUFFER = struct.Struct("Qq")  # the kernel's argument: the cells' address, and their count
+
+
+def _hopper_reads(data: Tensor) -> list[Call]:
+    from ..backends.hopper import driver  # needs cuda.bindings, which only Linux has
+
+    device, cells = data.device, data.nbytes // CELL_BYTES
+    sms, stream = driver.sm_count(device), driver.current_stream(device)
+    # (blocks, threads): all the threads that the card holds, half of that, and one pass for each block.
+    grids = (2 * sms, 1024), (4 * sms, 256), (-(-cells // (256 * CELLS_PER_THREAD)), 256)
+    return [
+        partial(driver.load(variant, device, threads).launch, blocks, stream, BUFFER, data.data_ptr(), cells)
+        for variant in VARIANTS
+        for blocks, threads in grids
+    ]
+
+
+def reads(data: Tensor) -> list[Call]:
+    """Ways to read `data`, which the caller keeps alive. A kind of GPU that has no such kernel has none."""
+    if data.device.type == "cpu":
+        return [data.sum]
+    if dispatch.load("hopper").unavailable(data.device) is None:
+        return _hopper_reads(data)
+    return []
+
+
+def microseconds(size: int, device: torch.device) -> float | None:
+    """The best time of reading `size` bytes. They are random, as a cache's are: zeros draw less power."""
+    cells = -(-size // CELL_BYTES)
+    data = torch.rand(cells * CELL_BYTES // 4, dtype=torch.float32, device=device)
+    return min((timing.microseconds(read, device) for read in reads(data)), default=None)

@@ -1,0 +1,60 @@
+"""Runs cases: each is checked against float64, and timed only if it is right."""
+
+from functools import cache, partial
+
+import torch
+
+from .. import api, dispatch
+from ..inspection import spec_of
+from ..testing import TOLERANCE
+from . import floor, timing
+from .cases import Case
+from .results import Result
+
+# What a back end raises when it declines a call, cannot compile or launch it, or runs out of memory.
+FAILURES = (ValueError, RuntimeError, MemoryError)
+
+
+def judge(error: float) -> str | None:
+    """Why a result with this relative error fails, or None."""
+    return None if error <= TOLERANCE else f"its error is {error:.1e}; expected at most {TOLERANCE:.0e}."
+
+
+def reason_of(failure: BaseException) -> str:
+    return f"{type(failure).__name__}: {failure}".strip()
+
+
+class Runner:
+    """One run on one device. Cases that have the same bytes share a floor."""
+
+    def __init__(self, device: torch.device, backend: str | None = None) -> None:
+        self.device, self.backend = device, backend
+        self.floor_us = cache(partial(floor.microseconds, device=device))
+
+    def run(self, case: Case) -> Result:
+        result = Result(case)
+        try:
+            self._measure(result)
+        except FAILURES as failure:
+            result.failure = reason_of(failure)
+        return result
+
+    def _measure(self, result: Result) -> None:
+        on_gpu, backend = self.device.type == "cuda", self.backend
+        if on_gpu:
+            torch.cuda.empty_cache()
+        result.floor_us = self.floor_us(result.case.bytes)  # first, so that its buffer is free again
+        problem = result.case.problem(self.device)
+        q, kv, layout, scale = problem.q, problem.cache, problem.layout, problem.softmax_scale
+        verdicts = dispatch.verdicts(self.device, spec_of(q, kv, layout), backend)
+        result.backend = next((name for name, reason in verdicts if reason is None), backend)
+
+        def call() -> torch.Tensor:
+            return api.decode(q, kv, layout, softmax_scale=scale, backend=backend)
+
+        result.error = problem.error(call())
+        result.failure = judge(result.error)
+        if result.failure is None:
+            time_us = timing.microseconds(call, self.device)
+            result.host_us = timing.host_microseconds(call, self.device) if on_gpu else None
+            result.time_us = time_us

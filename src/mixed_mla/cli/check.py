@@ -1,0 +1,77 @@
+"""`mixed-mla check`."""
+
+import argparse
+from itertools import product
+from typing import Any
+
+import torch
+from rich.text import Text
+
+from .. import api
+from ..bench.runner import FAILURES, judge, reason_of
+from ..formats import FORMATS, WIDTH
+from ..testing import TOLERANCE, make_problem, relative_error
+from . import machine
+from .terminal import new_table, say, track
+
+HELP = "test every format and layout against the float64 reference"
+
+LENGTHS = (0, 1, 63, 65, 300, 2500)  # nothing, either side of a tile, and enough to split
+# Each layout gets another number of query rows, since kernels are shaped by it.
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "ragged": {"heads": 16},
+    "paged": {"heads": 128, "page_size": 64},
+    "page_list": {"heads": 16, "q_len": 2, "page_size": 1},
+    "sparse": {"heads": 64},
+}
+TESTS = (*LAYOUTS, "quantize")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    machine.add_backend_option(parser)
+
+
+def _quantize_error(format: str, device: torch.device, backend: str | None) -> float:
+    """A round trip through the back end, against the format's definition."""
+    encoding, values = FORMATS[format], torch.randn(100, WIDTH, generator=torch.Generator().manual_seed(0))
+    cache = api.quantize(values.to(device), format, backend=backend)
+    scale = None if cache.scales is None else cache.scales.cpu()
+    data, block_scales = encoding.encode(values, scale)
+    want = encoding.decode(data, scale if block_scales is None else block_scales, torch.float64)
+    return relative_error(api.dequantize(cache, dtype=torch.float32, backend=backend).cpu(), want)
+
+
+def _error(format: str, test: str, device: torch.device, backend: str | None) -> float:
+    if test == "quantize":
+        return _quantize_error(format, device, backend)
+    problem = make_problem(format, LENGTHS, layout=test, device=device, **LAYOUTS[test])
+    return problem.error(problem.decode(backend=backend))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    backend = arguments.backend
+    device = machine.choose_device(backend)
+    if device.type == "cpu":
+        say(f"{machine.why_cpu(backend)}, so this checks the CPU back end.")
+    say(f"Relative L2 error against float64, on {machine.name_of(device)}", "", style="bold")
+
+    cells, failures = {}, []
+    for format, test in track(list(product(FORMATS, TESTS)), " ".join):
+        try:
+            error = _error(format, test, device, backend)
+            failure = judge(error)
+        except FAILURES as raised:
+            failure = reason_of(raised)
+        cells[format, test] = Text("FAILED", "red") if failure else Text(f"{error:.1e}")
+        if failure:
+            failures.append(f"{format}, {test} failed: {failure}")
+
+    table = new_table(["format"], TESTS)
+    for format in FORMATS:
+        table.add_row(format, *(cells[format, test] for test in TESTS))
+    say(table, "")
+    if failures:
+        say(*failures, f"{len(failures)} of {len(cells)} checks failed.", style="red")
+        return 1
+    say(f"All {len(cells)} checks passed: no error is above {TOLERANCE:.0e}.", style="green")
+    return 0

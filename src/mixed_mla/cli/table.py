@@ -1,0 +1,103 @@
+"""A benchmark's report as text."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from rich.table import Table
+
+from ..bench.results import Report
+from .terminal import new_table, say
+
+
+class Column(NamedTuple):
+    header: str
+    spec: str  # how to format the figure
+    suite: str | None = None  # the only one that shows it
+
+
+# By the names of the figures in a report's JSON.
+COLUMNS = {
+    "time_us": Column("time\nµs", ",.1f"),
+    "relative_time": Column("vs\nfirst", ".2f", "serving"),
+    "floor_us": Column("floor\nµs", ",.1f", "leaderboard"),
+    "gb_per_s": Column("GB/s", ",.0f"),
+    "floor_share": Column("of\nfloor", ".1%"),
+    "tflops": Column("TFLOPS", ".0f", "serving"),
+    "error": Column("error", ".1e"),
+    "host_us": Column("host\nµs", ".1f"),
+}
+
+
+def _columns(records: list[dict[str, Any]], suite: str) -> dict[str, Column]:
+    """Those that have a figure to show. A CPU's rates are small, and need decimals."""
+    columns = {}
+    for name, column in COLUMNS.items():
+        figures = [record[name] for record in records if record[name] is not None]
+        if name == "time_us" or (figures and column.suite in (None, suite)):
+            small = column.spec.endswith(".0f") and max(figures) < 10
+            columns[name] = column._replace(spec=".3f") if small else column
+    return columns
+
+
+def _cells(record: Mapping[str, Any], columns: dict[str, Column]) -> Iterator[str]:
+    for name, column in columns.items():
+        if name == "time_us" and record.get("failure"):
+            yield "FAILED"
+        elif record.get(name) is None:
+            yield ""
+        else:
+            flag = "!" if name == "floor_share" and record.get("below_floor") else ""
+            yield flag + format(record[name], column.spec)
+
+
+def _shape(record: Mapping[str, Any]) -> str:
+    return f"{record['batch']} x {'mixed' if record['first_length'] else record['length']}"
+
+
+def _table(report: Report) -> Table:
+    records, means = [report.record(result) for result in report.results], report.geometric_means()
+    columns, serving = _columns(records, report.suite), report.suite == "serving"
+    labels = ["format", "case", "batch x\nlength"] if serving else ["format", "batch x length"]
+    table = new_table(labels, [column.header for column in columns.values()])
+    for (format, _), group in groupby(records, lambda record: (record["format"], record["baseline"])):
+        for record in group:
+            names = [format, record["name"], *([_shape(record)] if serving else [])]
+            style = "red" if record["failure"] else "yellow" if record["below_floor"] else None
+            table.add_row(*names, *_cells(record, columns), style=style)
+        if format in means:
+            table.add_row(format, "geometric mean", *_cells(means[format], columns), style="bold")
+        table.add_section()
+    return table
+
+
+def _notes(report: Report) -> Iterator[str]:
+    results = report.results
+    yield f"time: {report.method}."
+    if any(result.floor_us for result in results):
+        yield "floor: the time of only reading the same bytes, measured the same way."
+    yield "error: relative L2 against float64, in the worst request."
+    if any(result.host_us for result in results):
+        yield "host: the wall time to queue one call."
+    if report.suite == "serving":
+        yield "vs first: time as a multiple of that of the first row in its group."
+        yield "Pages are shuffled, and hold 64 tokens unless a row says otherwise. Sparse has 128 heads."
+    if case := next((result.case for result in results if result.case.first_length), None):
+        yield f"mixed: one request of {case.first_length} tokens among {case.batch - 1} of {case.length}."
+    if any(result.below_floor for result in results):
+        yield "!: below the floor by more than noise. Do not trust it; was other work running?"
+
+
+def heading(report: Report) -> str:
+    backends = dict.fromkeys(result.backend for result in report.results if result.backend)
+    parts = [f"{name} {report.versions[name]}" for name in ("mixed-mla", "torch")]
+    return ", ".join([*parts, *(f"{backend} back end" for backend in backends)])
+
+
+def show(report: Report) -> None:
+    say(f"{report.device}: {heading(report)}", "", style="bold")
+    say(_table(report), "")
+    say(*_notes(report), style="dim")
+    for result in report.results:
+        if result.failure:
+            say(f"{result.case.format}, {result.case.name} failed: {result.failure}", style="red")

@@ -1,0 +1,260 @@
+"""The `mixed-mla` command. Nothing here depends on how long anything takes."""
+
+import json
+import math
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import mixed_mla
+from mixed_mla import api, dispatch, formats, testing
+from mixed_mla.bench import cases, floor, timing
+from mixed_mla.bench.results import Result
+from mixed_mla.cli import check, machine, main
+
+TINY = ("--shapes", "2x70", "3x33")
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(timing, "CPU_REPEATS", 1)
+    monkeypatch.setattr(timing, "CPU_FLUSH_BYTES", 1 << 10)
+    monkeypatch.setattr(cases, "CPU_SHRINK", 32)
+    monkeypatch.setattr(check, "LENGTHS", (0, 1, 70))
+    for variable in "COLUMNS", "FORCE_COLOR", "TTY_COMPATIBLE":
+        monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command, and returns its status, stdout and stderr."""
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def bench(command, tmp_path):
+    """Runs `bench`, and returns its status, stdout and JSON."""
+
+    def run(*arguments):
+        status, out, _ = command("bench", "--json", tmp_path / "report.json", *arguments)
+        text = (tmp_path / "report.json").read_text()
+        return status, out, json.loads(text, parse_constant=pytest.fail)
+
+    return run
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(machine, "gpu", lambda: None)
+
+
+@pytest.fixture
+def no_measuring(monkeypatch):
+    monkeypatch.setattr(timing, "microseconds", lambda *_, **__: pytest.fail("something was timed"))
+
+
+def spoil_fp8(monkeypatch, spoil):
+    """Passes the results of decode over an fp8 cache through `spoil`."""
+    decode = api.decode
+
+    def spoiled(q, cache, *arguments, **options):
+        out = decode(q, cache, *arguments, **options)
+        return spoil(out) if cache.format == "fp8" else out
+
+    monkeypatch.setattr(api, "decode", spoiled)
+
+
+def out_of_memory(out):
+    raise torch.OutOfMemoryError("no room for [this]")
+
+
+def test_the_package_runs_as_a_module():
+    done = subprocess.run([sys.executable, "-m", "mixed_mla", "--version"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"mixed-mla {mixed_mla.__version__}\n")
+
+
+def test_info_names_versions_back_ends_and_the_compile_cache(command, monkeypatch, tmp_path, no_gpu):
+    folder = tmp_path / ("[bold]" + "long" * 30)
+    monkeypatch.setenv("MIXED_MLA_CACHE_DIR", str(folder))
+    status, out, _ = command("info")
+    assert status == 0
+    reason = dispatch.load("hopper").unavailable(torch.device("cpu"))
+    for fact in mixed_mla.__version__, torch.__version__, *dispatch.BACKENDS, reason, str(folder):
+        assert fact in out
+
+
+def test_check_covers_every_format_and_layout(command):
+    status, out, _ = command("check")
+    assert status == 0, out
+    assert {*formats.FORMATS, *testing.LAYOUTS, "passed:"} <= set(out.split())
+
+
+@pytest.mark.parametrize("spoil", [lambda out: out * 1.02, out_of_memory])
+def test_check_names_what_fails(command, monkeypatch, no_gpu, spoil):
+    spoil_fp8(monkeypatch, spoil)
+    status, out, _ = command("check")
+    assert status == 1
+    failed = [line.partition(" failed: ")[0] for line in out.splitlines() if " failed: " in line]
+    assert failed == [f"fp8, {layout}" for layout in testing.LAYOUTS]
+
+
+def test_check_notices_a_cache_that_was_never_written(command, monkeypatch, no_gpu):
+    monkeypatch.setattr(
+        dispatch.load("cpu"), "append", lambda cache, *_: cache.data.view(torch.uint8).zero_()
+    )
+    status, out, _ = command("check")
+    assert status == 1
+    assert "bf16, quantize failed" in out
+
+
+def test_bench_reports_each_shape_in_each_format(bench):
+    status, out, report = bench(*TINY)
+    assert status == 0, out
+    rows = report["results"]
+    assert [(row["format"], row["batch"], row["length"]) for row in rows] == [
+        (format, *shape) for format in ("bf16", "fp8", "mxfp4") for shape in ((2, 70), (3, 33))
+    ]
+    assert [row["bytes"] for row in rows[::2]] == [140 * 1152, 140 * 576, 140 * 306]
+    for row in rows:
+        assert row["failure"] is None
+        assert 0 < row["error"] <= testing.TOLERANCE
+        assert row["gb_per_s"] == pytest.approx(row["bytes"] / row["time_us"] / 1e3)
+        assert row["floor_share"] == pytest.approx(row["floor_us"] / row["time_us"])
+        assert (row["host_us"] is None) == (row["backend"] == "cpu")
+        assert f"{row['time_us']:,.1f}" in out
+    mean = math.sqrt(rows[0]["time_us"] * rows[1]["time_us"])
+    assert report["geometric_means"]["bf16"]["time_us"] == pytest.approx(mean)
+    assert out.count("geometric mean") == 3
+    assert report["device"] in out
+
+
+def test_bench_without_a_gpu_says_so_and_runs_smaller_shapes(bench, monkeypatch, no_gpu):
+    monkeypatch.setattr(cases, "CPU_SHAPES", [(1, 10)])
+    status, out, report = bench()
+    assert status == 0
+    assert "No GPU was found" in out
+    assert {row["name"] for row in report["results"]} == {"1 x 10"}
+
+
+def test_the_serving_suite_compares_rows_with_their_baselines(bench, no_gpu):
+    status, out, report = bench("--suite", "serving", "--formats", "mxfp4")
+    assert status == 0
+    rows = {row["name"]: row for row in report["results"]}
+    for name, baseline in ("page size 64", "contiguous"), ("page size 1", "contiguous"), ("skewed", "even"):
+        assert rows[name]["bytes"] == rows[baseline]["bytes"]
+        assert rows[name]["relative_time"] == pytest.approx(rows[name]["time_us"] / rows[baseline]["time_us"])
+    row = rows["128 heads, q_len 2"]
+    assert row["tflops"] == pytest.approx(2 * 256 * row["tokens"] * (576 + 512) / row["time_us"] / 1e6)
+    assert "TFLOPS" in out
+    assert all(name in out for name in rows)
+    assert max(len(line) for line in out.splitlines()) <= 100
+    assert "\x1b" not in out
+    assert "…" not in out
+
+
+def test_the_serving_suite_at_full_size():
+    suite = {(case.format, case.name): case for case in cases.serving(None)}
+    assert suite["bf16", "skewed"].tokens == suite["bf16", "even"].tokens == 131072 + 63 * 1024
+    assert [name for format, name in suite if format == "fp8_block"] == ["sparse top-2048"]
+
+
+@pytest.mark.parametrize("spoil", [lambda out: out * 1.02, lambda out: out * torch.nan, out_of_memory])
+def test_a_failing_case_is_reported_and_not_timed(bench, monkeypatch, spoil):
+    spoil_fp8(monkeypatch, spoil)
+    status, out, report = bench(*TINY)
+    assert status == 1
+    for row in report["results"]:
+        assert (row["time_us"] is None) == (row["failure"] is not None) == (row["format"] == "fp8")
+        assert not row["failure"] or f"fp8, {row['name']} failed: {row['failure']}" in out
+    assert report["geometric_means"]["fp8"]["time_us"] is None
+    assert report["geometric_means"]["mxfp4"]["time_us"] > 0
+
+
+def test_a_time_below_the_floor_is_flagged(bench, monkeypatch):
+    monkeypatch.setattr(floor, "microseconds", lambda size, device: 1e9)
+    _, out, report = bench(*TINY, "--formats", "bf16")
+    assert all(row["below_floor"] for row in report["results"])
+    assert "below the floor" in out
+
+
+def test_noise_is_not_flagged():
+    result = Result(cases.leaderboard([(1, 1)], None)[0], floor_us=100.0)
+    assert [replace(result, time_us=time).below_floor for time in (110, 99, 90)] == [False, False, True]
+
+
+def test_equal_bytes_share_a_floor(bench, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(floor, "microseconds", lambda size, device: sizes.append(size) or 1.0)
+    bench("--shapes", "2x8", "4x4", "--formats", "bf16", "fp16", "fp8")
+    assert sizes == [16 * 1152, 16 * 576]
+
+
+def test_a_device_with_no_floor_is_still_timed(bench, monkeypatch):
+    monkeypatch.setattr(floor, "reads", lambda data: [])
+    status, _, report = bench(*TINY, "--formats", "bf16")
+    assert status == 0
+    assert all(row["time_us"] and row["floor_share"] is None for row in report["results"])
+
+
+def test_the_progress_bar_goes_to_a_terminal_only(command, monkeypatch):
+    assert "fp8, 3 x 33" not in command("bench", *TINY, "--formats", "fp8")[2]
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert "fp8, 3 x 33" in command("bench", *TINY, "--formats", "fp8")[2]
+
+
+def test_the_plot_names_the_device_and_shows_failures(bench, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    spoil_fp8(monkeypatch, out_of_memory)
+    _, _, report = bench(*TINY, "--plot", tmp_path / "plot.svg")
+    drawing = (tmp_path / "plot.svg").read_text()
+    assert all(text in drawing for text in (report["device"], "3 x 33", "mxfp4", "fp8 failed"))
+
+
+def test_a_plot_without_matplotlib_is_refused_at_once(command, monkeypatch, tmp_path, no_measuring):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    status, _, error = command("bench", "--plot", tmp_path / "plot.png")
+    assert status == 2
+    assert "mixed-mla[plot]" in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("", "command"),
+        ("bench --shapes 4", "--shapes"),
+        ("bench --shapes 0x64", "--shapes"),
+        ("bench --shapes 99999x99999", "--shapes"),
+        ("bench --shapes 2x64 --suite serving", "--shapes"),
+        ("bench --suite other", "--suite"),
+        ("bench --formats fp4", "--formats"),
+        ("bench --backend other", "--backend"),
+        ("bench --backend hopper --json new.json", "--backend hopper is unavailable"),
+        ("check --backend hopper", "--backend hopper is unavailable"),
+        ("bench --json missing/report.json", "--json"),
+        ("bench --json .", "--json"),
+        ("bench --json old.json --plot missing/plot.png", "--plot"),
+        ("bench --plot plot.txt", "--plot"),
+        ("bench --plot plot.png --json plot.png", "--plot"),
+    ],
+)
+def test_a_bad_argument_is_named_and_nothing_is_touched(
+    command, monkeypatch, tmp_path, no_gpu, no_measuring, arguments, named
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old.json").write_text("kept")
+    status, out, error = command(*arguments.split())
+    assert (status, out) == (2, "")
+    assert named in error.splitlines()[-1]
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "kept"}
