@@ -39,8 +39,11 @@ def _bar(axes: Any, row: float, value: float, format: str, label: str) -> None:
 
 def _draw_times(axes: Any, bars: list[tuple[float, Result]]) -> None:
     """On a log scale that starts at half the shortest time."""
+    from matplotlib.ticker import LogLocator
+
     times = [time for _, result in bars for time in (result.time_us, result.floor_us) if time] or [1.0]
     axes.set(xscale="log", xlim=(min(times) / 2, max(times) * 2), xlabel="time per call, µs (log scale)")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(times) < 300 * min(times) else (1,)))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.tick_params(axis="x", which="minor", labelbottom=False)
     for row, result in bars:
@@ -100,4 +103,4 @@ def save(report: Report, path: Path) -> None:
     figure.suptitle(f"MLA decode on {report.device}", x=0.01, ha="left", size=14, weight="bold", color=INK)
     times.set_title(heading(report), loc="left", size=9, color=FAINT)
     _legend(figure, report)
-    figure.savefig(path, dpi=150)
+    figure.savefig(path, dpi=150, bbox_inches="tight", pad_inches=0.15)
