@@ -1,18 +1,20 @@
 """Loads cubins and launches them on torch's current stream."""
 
+import contextlib
 import ctypes
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
-from cuda.bindings import driver
 
 from . import jit
 from .jit import Variant, checked
+
+with contextlib.suppress(ImportError):  # then the back end says that it is unavailable
+    from cuda.bindings import driver
 
 ARGUMENT_BYTES = 1024  # more than any kernel's one argument, a struct
 
@@ -52,7 +54,7 @@ def _primary_context(index: int) -> Any:
     return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
 
 
-@contextmanager
+@contextlib.contextmanager
 def _context(device: torch.device) -> Iterator[None]:
     checked(driver.cuCtxPushCurrent(_primary_context(device.index)))
     try:

@@ -1,0 +1,124 @@
+// The last warpgroup of a block. It follows the schedule and copies each split's query and tiles into shared
+// memory, as far ahead as the rings allow. What is not there becomes zeros, so unused memory is never read.
+//
+// Eight lanes copy a 128-byte line of one row; a thread has a part in rows group(), group() + 16 and so on.
+#pragma once
+#include "shared.cuh"
+
+DEVICE u32 group() { return threadIdx.x % PRODUCERS / 8; }
+DEVICE u32 in_group() { return threadIdx.x % 8; }
+
+DEVICE void copy_query(const Arguments& args, const Split& split, u8* to) {
+  const Shapes& shapes = args.shapes;
+  bool bytes = shapes.q_type >= E4M3;  // then a row fills only the first 4.5 panels
+  ROLLED for (u32 row = group(); row < ROWS; row += 16) {
+    u32 real = row < split.rows ? 16 : 0, own = real ? row : 0;
+    const u8* latent = args.q + split.offset(shapes, shapes.q, own) + 16 * in_group();
+    const u8* rotary = args.q_rope + split.offset(shapes, shapes.q_rope, own) + 16 * in_group();
+    u8* line = to + QueryPanels::offset(row, 0, in_group());
+    UNROLL for (int i = 0; i < 8; ++i)
+      if (i < 4 || !bytes) copy16(line + i * QueryPanels::PANEL_BYTES, latent + 128 * i, real);
+    if (!bytes || in_group() < 4) copy16(line + (bytes ? 4 : 8) * QueryPanels::PANEL_BYTES, rotary, real);
+  }
+}
+
+// Lanes j and j + 4 of a group find the place of the group's j-th token, and tell the others.
+struct Finder {
+  static constexpr u32 HIDDEN = 0xFF800000, BAD = 0x7FC00000;  // marks
+  const u8* list;  // the request's pages or slots
+  int position, end;
+  int index;  // of the token at `position`: loaded a tile before it is used
+
+  static DEVICE u32 token() { return group() + 16 * (in_group() % 4); }
+
+  DEVICE Finder(const Arguments& args, const Request& request, int from, int tokens)
+      : position(from + token()), end(from + tokens), index(request.bad ? -2 : request.first + position) {
+    const i64* strides = args.shapes.indices.strides;
+    list = args.indices + request.entry * strides[0] + request.list * strides[1] + request.first * strides[2];
+    if (MODE != CONTIGUOUS && !request.bad) look_up(args.shapes);
+  }
+  DEVICE void look_up(const Shapes& shapes) {
+    u32 entry = MODE == PAGES ? shapes.page_size.quotient(position) : position;
+    if (position < end) index = load_index(list + entry * shapes.indices.strides[2], shapes.indices.wide);
+  }
+  // Returns the token's mark, and moves on to the next tile.
+  DEVICE u32 next(const Shapes& shapes, u32& page, u32& in_page) {
+    bool hidden = position >= end || (MODE == SLOTS && index == -1);
+    u32 mark = hidden ? HIDDEN : u32(index) >= (MODE == PAGES ? shapes.pages : shapes.slots) ? BAD : 0;
+    page = mark ? 0 : MODE == PAGES ? index : shapes.page_size.quotient(index);
+    in_page = mark ? 0 : shapes.page_size.remainder(MODE == PAGES ? position : index);
+    position += TILE;
+    if (MODE == CONTIGUOUS) index += TILE;
+    else look_up(shapes);
+    return mark;
+  }
+};
+
+// An MXFP4 token's 18 scales start anywhere in a chunk. The copy stops at the last. Returns that start.
+DEVICE u32 copy_scales(const u8* row, bool real, u8* to) {
+  u32 start = real ? u64(row) % 16 : 0, chunk = in_group() / 4;
+  row -= u64(row) % 16;
+  copy16(to + 16 * chunk, row + 16 * chunk, real ? min(start + 18 - 16 * chunk, 16u) : 0);
+  if (start == 15 && chunk == 1) copy16(to + 32, row + 32, 1);
+  return start;
+}
+
+DEVICE void copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Shared& shared, u32 stage) {
+  constexpr int LATENT_CHUNKS = Format::CHUNKS - Format::ROTARY_CHUNKS;
+  constexpr int LINES = FAMILY == FP8_BLOCK ? 6 : (Format::CHUNKS + 7) / 8;  // that a token can touch
+  const Shapes& shapes = args.shapes;
+  // A thread's chunks are `chunk`, chunk + 8 and so on. Only the first and the last can lie outside the token,
+  // and only the last in its rotary part.
+  int chunk = int(in_group()) - int(Format::skew(group())), last = chunk + 8 * (LINES - 1);
+  bool apart = Format::ROTARY_CHUNKS && last >= LATENT_CHUNKS;
+  u8* to = shared.tiles[stage] + Format::offset(group(), 0, chunk & 7);
+  int line_bytes = Format::offset(0, 8, 0), run_bytes = Format::offset(16, 0, 0);
+  if (chunk < 0) to -= line_bytes;
+  const u8* own_latent = args.data + shapes.data(page, in_page);
+  const u8* own_rotary = args.rope + shapes.rope(page, in_page);
+  u64 own = u64(own_latent) | (mark != 0);  // rows are aligned, which leaves a bit to spare
+  UNROLL for (int j = 0; j < 4; ++j) {
+    u64 found = __shfl_sync(~0u, own, j, 8);
+    int real = found & 1 ? 0 : 16;
+    const u8* latent = (const u8*)(found & ~1ull) + 16 * chunk;
+    const u8* tail = latent + 128 * (LINES - 1);
+    if (Format::ROTARY_CHUNKS && shapes.rope_apart) {
+      const u8* rotary = (const u8*)__shfl_sync(~0u, u64(own_rotary), j, 8);
+      if (apart) tail = rotary + 16 * (last - LATENT_CHUNKS);
+    }
+    UNROLL for (int i = 0; i < LINES; ++i)
+      if (i == 0 ? chunk >= 0 : i < LINES - 1 || last < Format::CHUNKS)
+        copy16(to + j * run_bytes + i * line_bytes, i < LINES - 1 ? latent + 128 * i : tail, real);
+  }
+  if (FAMILY == MXFP4)
+    mark |= copy_scales(args.scales + shapes.scales(page, in_page), !mark,
+                        shared.scale_rows[stage] + Finder::token() * SCALE_ROW_BYTES);
+  if (in_group() < 4) shared.marks[stage][Finder::token()] = mark;
+}
+
+DEVICE void produce(const Arguments& args, Shared& shared) {
+  TileTurn tile;
+  QueryTurn query;
+  u32 count = 0;
+  Schedule(args, shared.survey).for_each(args, [&](const Request& request, const Split& split, int from) {
+    Finder finder(args, request, from, split.tokens);
+    shared.query_ring.wait_empty(query);
+    copy_query(args, split, shared.q[query.stage]);
+    if (threadIdx.x == CONSUMERS) shared.splits[count % 4] = split;
+    shared.query_ring.fill(query);
+    query.next(), ++count;
+    MARK(CONSUMERS, 2);
+    ROLLED for (int left = max(split.tokens, 1); left > 0; left -= TILE) {
+      u32 page, in_page, mark = finder.next(args.shapes, page, in_page);
+      shared.tile_ring.wait_empty(tile);
+      copy_tile(args, page, in_page, mark, shared, tile.stage);
+      shared.tile_ring.fill(tile);
+      tile.next();
+      MARK(CONSUMERS, 3);
+    }
+  });
+  shared.query_ring.wait_empty(query);
+  if (threadIdx.x == CONSUMERS) shared.splits[count % 4].workers = 0;
+  shared.query_ring.fill(query);
+  wait_for_copies();
+}

@@ -1,0 +1,101 @@
+"""Which compilation of a kernel serves a call, and on how many blocks."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from ...formats import FORMATS
+from ...spec import Spec
+from .jit import Variant
+
+THREADS = 384  # two warpgroups compute, one copies
+ROWS = (16, 32, 64)  # query rows that a block can take: the N of wgmma
+MODES = {
+    "ragged": "CONTIGUOUS",
+    "paged": "PAGES",
+    "page_list": "PAGES",
+    "page_list_last": "PAGES",
+    "sparse": "SLOTS",
+}
+SM_SHARED_BYTES, RESERVED_BYTES = 228 << 10, 1 << 10  # the driver reserves some for each block
+MAX_CREW = 32  # blocks: 128 heads of 16 queries in one pass
+MERGE = Variant("merge")
+EXTRA: dict = {}
+TWO = False
+
+
+def _up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _format(name: str) -> tuple[str, str]:
+    return "FORMAT", name.title().replace("_", "")
+
+
+def codec(kernel: str, format: str) -> Variant:
+    return Variant(kernel, (_format(format),))
+
+
+class Shape(NamedTuple):
+    """All that a decode kernel is compiled for. Neither the batch size nor a length is among it."""
+
+    format: str
+    mode: str
+    rows: int
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2 if TWO and self.format == "mxfp4" and self.rows == 16 else 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return SM_SHARED_BYTES // self.blocks_per_sm - RESERVED_BYTES
+
+    @property
+    def variant(self) -> Variant:
+        sizes = ("ROWS", self.rows), ("BLOCKS_PER_SM", self.blocks_per_sm), ("SHARED_BYTES", self.shared_bytes)
+        return Variant("decode", (_format(self.format), ("MODE", self.mode), *sizes, *EXTRA.items()))
+
+
+def every_variant() -> Iterator[Variant]:
+    for shape in product(FORMATS, dict.fromkeys(MODES.values()), ROWS):
+        yield Shape(*shape).variant
+    for kernel, format in product(("append", "gather"), FORMATS):
+        yield codec(kernel, format)
+    yield MERGE
+
+
+class Grid(NamedTuple):
+    """The terms are those of csrc/schedule.cuh."""
+
+    shape: Shape
+    requests: int
+    crew: int
+    workers: int
+    team: int
+    each: int
+
+    @property
+    def teams(self) -> int:
+        return _up(self.requests, self.each)
+
+    @property
+    def blocks(self) -> int:
+        return self.workers * self.crew
+
+
+def plan(spec: Spec, sms: int) -> Grid:
+    sparse = spec.layout.kind == "sparse"
+    requests = max(spec.queries if sparse else spec.layout.batch, 1)
+    # A packed q is served as its average request would be. But a row's bits depend on the rows beside it in
+    # a block, so batch invariance rules the average out.
+    q_len = 1 if spec.q_indptr and spec.batch_invariant else max(_up(spec.queries, requests), 1)
+    rows = q_len * spec.heads
+    block_rows = next((size for size in ROWS if size >= rows), ROWS[-1])
+    shape = Shape(spec.pool.format.name, MODES[spec.layout.kind], block_rows)
+    blocks = sms * shape.blocks_per_sm
+    needed = _up(rows, block_rows)
+    crew = _up(needed, _up(needed, min(MAX_CREW, blocks)))
+    workers = blocks // crew
+    team = 1 if spec.batch_invariant else max(workers // requests, 1)
+    return Grid(shape, requests, crew, workers, team, _up(requests, workers))

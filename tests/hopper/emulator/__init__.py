@@ -1,0 +1,78 @@
+"""Runs the Hopper back end on CPU tensors: its own CUDA source, compiled by g++ over an emulated ptx.cuh.
+
+That checks layouts, schedules and synchronisation without a card. It says nothing of speed, nor of whether
+ptx.cuh means to the hardware what it means here.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+from unittest import mock
+
+from mixed_mla import dispatch
+from mixed_mla.backends import hopper
+from mixed_mla.backends.hopper import driver, jit
+
+HERE = Path(__file__).parent
+FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv", "-w"]
+FLAGS += ["-fcf-protection=none"] if os.uname().machine == "x86_64" else []
+
+
+@functools.cache
+def _library(variant):
+    sources = [path.read_bytes() for path in sorted([*HERE.glob("*.[ch]*"), *jit.SOURCES.iterdir()])]
+    key = hashlib.sha256(repr((variant, FLAGS, sources)).encode()).hexdigest()[:32]
+    path = jit.cache_directory() / "emulated" / f"{key}.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        names = [f"-DKERNEL={variant.kernel}", f'-DSOURCE="{variant.kernel}.cu"', *variant.flags]
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            command = ["g++", *FLAGS, *names, f"-I{HERE}", f"-I{jit.SOURCES}", HERE / "main.cpp", "-o", draft]
+            subprocess.run(command, check=True)
+            draft.replace(path)
+    return ctypes.CDLL(str(path))
+
+
+class Card:
+    """`resident` is how many blocks run at once: fewer than the grid's, as beside other work on a real card."""
+
+    def __init__(self, sms=6, resident=64):
+        self.sms, self.resident = sms, resident
+        self.busy = threading.Lock()
+
+    def load(self, variant, device, threads, shared_bytes=0):
+        def launch(blocks, stream, layout, *fields):
+            size, shared = ctypes.c_size_t(layout.size), ctypes.c_size_t(shared_bytes)
+            with self.busy:
+                outcome = _library(variant).emulate(layout.pack(*fields), size, blocks, threads, shared, self.resident)
+            assert outcome == 0, ["", "Python and C++ disagree on the arguments' size", "deadlock"][outcome]
+
+        return mock.Mock(launch=launch)
+
+    @contextlib.contextmanager
+    def plugged_in(self):
+        """Within this, `backend="hopper"` takes CPU tensors."""
+        stand_ins = {"load": self.load, "sm_count": lambda _: self.sms, "current_stream": lambda _: 0}
+        with (
+            mock.patch.multiple(driver, **stand_ins),
+            mock.patch.object(hopper, "unavailable", lambda _: None),
+            mock.patch.dict(hopper.scratch._counters, clear=True),
+            mock.patch.object(dispatch, "BACKENDS", sorted(dispatch.BACKENDS, key=lambda name: name != "cpu")),
+        ):
+            try:
+                self._forget()
+                yield self
+            finally:
+                self._forget()
+
+    @staticmethod
+    def _forget():
+        dispatch.prepare.cache_clear()
+        dispatch.for_device.cache_clear()
