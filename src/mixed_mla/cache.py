@@ -1,6 +1,7 @@
 """A cache: encoded tokens in slots."""
 
 import math
+import numbers
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import formats
-from .facts import Facts, Raw, raw
+from .facts import MAX_COUNT, Facts, Raw, raw
 from .formats import MX_SCALES, Format
 
 
@@ -125,6 +126,10 @@ class KVCache:
 
     _pool = cached_property(_describe)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy's tensors may have another device or address, so it describes them afresh."""
+        return {name: value for name, value in vars(self).items() if name != "_pool"}
+
     @classmethod
     def empty(
         cls,
@@ -136,8 +141,13 @@ class KVCache:
         device: torch.device | str | None = None,
     ) -> "KVCache":
         """A paged cache of zeros, to `append` to. fp8 needs `scale`: the largest value to come, over 448."""
-        if pages < 0 or page_size < 1:
-            raise ValueError(f"pages is {pages} and page_size {page_size}; expected at least 0 and 1.")
+        for name, count, least in ("pages", pages, 0), ("page_size", page_size, 1):
+            if not isinstance(count, numbers.Integral):
+                raise TypeError(f"{name} is a {type(count).__name__}; expected an int.")
+            if count < least:
+                raise ValueError(f"{name} is {count}; expected {least} or more.")
+        if pages * page_size > MAX_COUNT:
+            raise ValueError(f"pages * page_size is {pages * page_size:,} slots; the limit is {MAX_COUNT:,}.")
         cache = allocate((pages, page_size), formats.find(format), scale, device)
         cache.data.view(torch.uint8).zero_()
         return cache
@@ -166,18 +176,24 @@ def allocate(
     leading: tuple[int, ...], format: Format, scale: float | Tensor | None, device: torch.device | str | None
 ) -> KVCache:
     """A cache whose data is not yet written."""
-    if (scale is None) == (format.scaling == "tensor"):
-        needs = "needs" if scale is None else "takes no"
-        raise ValueError(
-            f"Format {format.name!r} {needs} scale: only the fp8 formats have one for all tokens."
-        )
-    if isinstance(scale, int | float) and not 0 < scale < math.inf:
-        raise ValueError(f"scale is {scale}; expected a positive, finite number.")
     dtype = format.dtypes[0]
+    if format.scaling != "tensor":
+        if scale is not None:
+            raise ValueError(f"Format {format.name!r} takes no scale: only fp8 has one for all tokens.")
+    elif scale is None:
+        raise ValueError(
+            f"Format {format.name!r} needs scale: the largest value to come, over {torch.finfo(dtype).max:g}."
+        )
+    elif not isinstance(scale, Tensor):
+        if not isinstance(scale, numbers.Real):
+            raise TypeError(f"scale is a {type(scale).__name__}; expected a float or a torch.Tensor.")
+        scale = float(scale)
+        if not 2.0**-126 <= scale <= 2.0**127:
+            raise ValueError(f"scale is {scale}; expected a positive number in float32's normal range.")
     data = torch.empty((*leading, format.token_bytes // dtype.itemsize), dtype=dtype, device=device)
     if format.scaling == "block":
         scale = data.new_zeros((*leading, MX_SCALES))
-    elif isinstance(scale, int | float):
+    elif isinstance(scale, float):
         scale = data.new_full((1,), scale, dtype=torch.float32)
     return KVCache(data, format.name, scales=scale)
 

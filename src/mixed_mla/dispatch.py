@@ -1,4 +1,4 @@
-"""From a call to the first back end that accepts it, and to a launcher that is kept for the next such call."""
+"""From a call to the first back end that accepts it, and to a launcher kept for the next such call."""
 
 import importlib
 from collections.abc import Iterator

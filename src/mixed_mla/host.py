@@ -24,6 +24,7 @@ class Request:
     number: int
     rows: tuple[int | slice | None, ...]  # picks [q_len, heads, ...] out of q, out or lse
     pool: Pool
+    device: torch.device  # the layout's
     kind: str
     first: int  # the first slot, where `indices` is None
     indices: Tensor | None
@@ -34,7 +35,7 @@ class Request:
         """The slots of the tokens from `begin` up to `end`, less Sparse's holes. Raises BadValue."""
         if self.fault:
             raise BadValue(f"Request {self.number}: {self.fault}.")
-        tokens = torch.arange(begin, min(end, self.length), device=self.pool.data.device)
+        tokens = torch.arange(begin, min(end, self.length), device=self.device)
         if self.indices is None:
             return tokens + self.first
         size, unit = (1, "slot") if self.kind == "sparse" else (self.pool.page_size, "page")
@@ -73,7 +74,7 @@ def _sparse(q: Tensor, pool: Pool, indices: Tensor, lengths: Tensor | None) -> I
         length = k if given is None else given[b][i % len(given[b])]
         rows = (b, slice(i, i + 1)) if q.ndim == 4 else (b, None)
         fault = _too_long("its length", length, k)
-        yield Request(b, rows, pool, "sparse", 0, indices[b, i], length, fault)
+        yield Request(b, rows, pool, indices.device, "sparse", 0, indices[b, i], length, fault)
 
 
 def requests(q: Tensor, q_indptr: Tensor | None, cache: KVCache, layout: Layout) -> Iterator[Request]:
@@ -82,6 +83,7 @@ def requests(q: Tensor, q_indptr: Tensor | None, cache: KVCache, layout: Layout)
     if kind == "sparse" and indices is not None:
         yield from _sparse(q, pool, indices, lengths)
         return
+    device = layout._addressing.tensors[0].device
     spans = [] if indptr is None else list(pairwise(indptr.tolist()))
     queries = None if q_indptr is None else list(pairwise(q_indptr.tolist()))
     given = None if lengths is None else lengths.tolist()
@@ -102,7 +104,7 @@ def requests(q: Tensor, q_indptr: Tensor | None, cache: KVCache, layout: Layout)
         if queries:
             bad_rows = _outside("q_indptr", *queries[b], len(q), "queries")
             rows, fault = (slice(0) if bad_rows else slice(*queries[b]),), bad_rows or fault
-        yield Request(b, rows, pool, kind, begin, own, length, fault)
+        yield Request(b, rows, pool, device, kind, begin, own, length, fault)
 
 
 def locate(tensor: Tensor, slots: Tensor) -> tuple[Tensor, ...]:

@@ -35,17 +35,19 @@ def validate(
 ) -> None:
     """Make decode's checks, then check the values of the layout and of `q_indptr`, which decode cannot.
 
-    Takes decode's keywords. Raises a ValueError that names the request and the value. It waits for the device.
+    Takes decode's keywords. Raises a ValueError that names the request and the value. Waits for the device.
     """
     spec = spec_of(q, cache, layout, **options)
     dispatch.choose(spec.device, spec, backend)
-    for request in requests(unpair("q", q)[0], options.get("q_indptr"), cache, layout):
+    # One copy of the layout spares a wait for the device at each request.
+    on_host = Layout(layout._kind, *(None if tensor is None else tensor.cpu() for tensor in layout._tensors))
+    for request in requests(unpair("q", q)[0], options.get("q_indptr"), cache, on_host):
         for _ in request.chunks(CHUNK):
             pass
 
 
 def explain(q: Values, cache: KVCache, layout: Layout, *, backend: str | None = None, **options: Any) -> str:
-    """Which back end and configuration `decode` would run, and why the others would not. Takes its keywords."""
+    """Which back end and configuration `decode` would run, and why not the others. Takes its keywords."""
     spec = spec_of(q, cache, layout, **options)
     lines, chosen = [], False
     for name, reason in dispatch.verdicts(spec.device, spec, backend):

@@ -38,6 +38,7 @@ def check_indptr(indptr: Facts) -> int:
     indptr.expect_dtype(INDEX_DTYPES)
     if indptr.ndim != 1 or indptr.shape[0] < 1:
         raise indptr.wrong_shape("[batch + 1]")
+    indptr.expect_at_most(indptr.shape[0], "entries")
     return indptr.shape[0] - 1
 
 
@@ -82,20 +83,24 @@ class Layout:
 
     _addressing = cached_property(_describe)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy's tensors may have another device or address, so it describes them afresh."""
+        return {name: value for name, value in vars(self).items() if name != "_addressing"}
+
     def __repr__(self) -> str:
         shapes = ", ".join(f"{facts.name}={list(facts.shape)}" for facts in self._addressing.tensors)
         return f"{type(self).__name__}({shapes})"
 
 
 class Ragged(Layout):
-    """Request `b` owns the slots from `indptr[b]` up to `indptr[b + 1]`, or the first `lengths[b]` of them."""
+    """Request `b` owns slots from `indptr[b]` up to `indptr[b + 1]`, or the first `lengths[b]` of them."""
 
     def __init__(self, indptr: Tensor, lengths: Tensor | None = None) -> None:
         super().__init__("ragged", indptr, None, lengths)
 
 
 class Paged(Layout):
-    """Request `b` has `lengths[b]` tokens in the pages `table[b]`. Entries past its last page are not read."""
+    """Request `b` has `lengths[b]` tokens in the pages `table[b]`. Later entries are not used."""
 
     def __init__(self, table: Tensor, lengths: Tensor) -> None:
         super().__init__("paged", None, table, lengths)

@@ -1,4 +1,4 @@
-"""The public functions as torch operators, for torch.compile. Eager calls skip these: an operator costs 5 µs."""
+"""The public functions as torch operators, for torch.compile. Eager calls skip these: one costs 5 µs."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -137,7 +137,7 @@ def make_problem(
         blocks *= magnitude * 2 ** (
             3 * torch.rand(len(chunk), MX_SCALES, 1, generator=random, device=device) - 2
         )
-        api.append(cache, blocks.flatten(1), chunk)
+        api.append(cache, blocks.flatten(1), chunk, backend="cpu" if device.type == "cpu" else None)
     unused = torch.ones(pages * page_size, dtype=torch.bool).index_fill_(0, used, False).nonzero()[:, 0]
     where = locate(cache.data, unused.to(device))
     cache.data.view(torch.uint8)[where] = 0x80 if format == "fp8_fnuz" else 0xFF

@@ -51,9 +51,14 @@ def _attend(q: Tensor, cache: KVCache, request: Request, causal: bool) -> tuple[
     return out / total.clamp(min=1), (peak + total.log())[..., 0]
 
 
+def _working_dtype() -> torch.dtype:
+    """float32, unless `torch.set_float32_matmul_precision` lets its products round to fewer bits."""
+    exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    return torch.float32 if exact else torch.float64
+
+
 def build(spec: Spec) -> Launcher:
     @torch.no_grad()
-    @torch.autocast("cpu", enabled=False)
     def launch(
         q: Tensor,
         q_rope: Tensor | None,
@@ -66,15 +71,17 @@ def build(spec: Spec) -> Launcher:
         lse: Tensor | None,
     ) -> None:
         scale = softmax_scale if q_scale is None else softmax_scale * q_scale.item()
-        for request in requests(q, q_indptr, cache, layout):
-            query = torch.cat([part[request.rows].float() for part in (q, q_rope) if part is not None], -1)
-            try:
-                result: tuple[Tensor | float, ...] = _attend(query * scale, cache, request, spec.causal)
-            except BadValue:
-                result = torch.nan, torch.nan
-            out[request.rows] = result[0]
-            if lse is not None:
-                lse[request.rows] = result[1]
+        parts, dtype = (q,) if q_rope is None else (q, q_rope), _working_dtype()
+        with torch.autocast("cpu", enabled=False):  # as a decorator, it would share state among threads
+            for request in requests(q, q_indptr, cache, layout):
+                query = torch.cat([part[request.rows].to(dtype) for part in parts], -1)
+                try:
+                    result: tuple[Tensor | float, ...] = _attend(query * scale, cache, request, spec.causal)
+                except BadValue:
+                    result = torch.nan, torch.nan
+                out[request.rows] = result[0]
+                if lse is not None:
+                    lse[request.rows] = result[1]
 
     # A chunk's bytes, their indices in a table and their values; then two sets of scores and three of sums.
     rows = spec.heads * (spec.queries if spec.q_indptr else spec.q_len)

@@ -13,9 +13,8 @@ from ..layouts import Ragged
 
 __all__ = ["custom_kernel", "make_kernel"]
 
-Data = tuple[
-    Tensor, dict[str, Any], Tensor, Tensor, dict[str, Any]
-]  # q, kv_data, qo_indptr, kv_indptr, config
+# q, kv_data, qo_indptr, kv_indptr, config
+Data = tuple[Tensor, dict[str, Any], Tensor, Tensor, dict[str, Any]]
 
 TASK_FORMATS = ("bf16", "fp8", "mxfp4")
 FIXED = {
@@ -27,7 +26,7 @@ FIXED = {
 }
 
 
-def make_kernel(format: str) -> Callable[[Data], Tensor]:
+def make_kernel(format: str, *, backend: str | None = None) -> Callable[[Data], Tensor]:
     """The entry point that reads `kv_data[format]`: "bf16", "fp8" or "mxfp4"."""
     if format not in TASK_FORMATS:
         raise ValueError(f"format is {format!r}; the task has {either(TASK_FORMATS)}.")
@@ -42,7 +41,8 @@ def make_kernel(format: str) -> Callable[[Data], Tensor]:
         # Where the task promises one query to each request, q is already [batch, heads, 576].
         single = config["q_seq_len"] == 1 and q.shape[0] + 1 == qo_indptr.shape[0]
         q_indptr = None if single else qo_indptr
-        return decode(q, cache, Ragged(kv_indptr), softmax_scale=config["sm_scale"], q_indptr=q_indptr)
+        scale = config["sm_scale"]
+        return decode(q, cache, Ragged(kv_indptr), softmax_scale=scale, q_indptr=q_indptr, backend=backend)
 
     return custom_kernel
 
