@@ -1,4 +1,4 @@
-"""What the tests share. Problems are made and judged on the host; only the call under test runs on a target."""
+"""What the tests share. Problems are made and judged on the host; only the call itself runs on a target."""
 
 from dataclasses import dataclass, replace
 
@@ -123,7 +123,7 @@ def storage_of(tensor):
 
 
 def spread(tensor, gap=16, start=32):
-    """The same values as a view that starts `start` bytes in, with `gap` bytes of 0xFF after each row and page.
+    """The same values in a view from byte `start`, with `gap` bytes of 0xFF after each row and page.
 
     The allocation ends with the last value, so that a memory checker sees a read past it.
     """

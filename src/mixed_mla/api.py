@@ -1,5 +1,6 @@
 """The public functions that compute."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Literal, overload
@@ -10,7 +11,7 @@ from torch.compiler import is_compiling
 
 from . import eager, formats
 from .cache import KVCache, allocate, pool_of
-from .facts import either
+from .facts import MAX_COUNT, either
 from .layouts import Layout
 from .ops import compiled
 from .spec import Values, unpair
@@ -118,6 +119,8 @@ def quantize(
     The fp8 formats divide by `scale`. By default that is the one which just fits kv's largest finite value.
     """
     encoding, (latent, rotary) = formats.find(format), unpair("kv", kv)
+    if (tokens := math.prod(latent.shape[:-1])) > MAX_COUNT:
+        raise ValueError(f"kv has {tokens:,} tokens; the limit is {MAX_COUNT:,}.")
     if scale is None and encoding.scaling == "tensor":
         peak = latent.new_zeros(1, dtype=torch.float32)
         for part in latent, rotary:

@@ -51,7 +51,8 @@ class Spec:
         """Bytes from request to request, query to query and head to head, in q, q_rope or out."""
         if facts.ndim == 4:
             return facts.strides[0], facts.strides[1], facts.strides[2]
-        return (0, *facts.strides[:2]) if self.q_indptr else (facts.strides[0], 0, facts.strides[1])
+        outer, head = facts.strides[:2]
+        return (0, outer, head) if self.q_indptr else (outer, 0, head)
 
 
 def unpair(name: str, values: Values) -> tuple[Tensor, Tensor | None]:

@@ -74,18 +74,20 @@ def build(spec: Spec) -> Launcher:
         parts, dtype = (q,) if q_rope is None else (q, q_rope), _working_dtype()
         with torch.autocast("cpu", enabled=False):  # as a decorator, it would share state among threads
             for request in requests(q, q_indptr, cache, layout):
-                query = torch.cat([part[request.rows].to(dtype) for part in parts], -1)
-                try:
-                    result: tuple[Tensor | float, ...] = _attend(query * scale, cache, request, spec.causal)
-                except BadValue:
-                    result = torch.nan, torch.nan
+                result: tuple[Tensor | float, ...] = 0.0, -torch.inf
+                if request.length or request.fault:
+                    query = torch.cat([part[request.rows].to(dtype) for part in parts], -1)
+                    try:
+                        result = _attend(query * scale, cache, request, spec.causal)
+                    except BadValue:
+                        result = torch.nan, torch.nan
                 out[request.rows] = result[0]
                 if lse is not None:
                     lse[request.rows] = result[1]
 
-    # A chunk's bytes, their indices in a table and their values; then two sets of scores and three of sums.
+    # A chunk's bytes, their indices in a table, their values and the last chunk's; then scores and sums.
     rows = spec.heads * (spec.queries if spec.q_indptr else spec.q_len)
-    return Launcher(launch, 4 * (3 * CHUNK * WIDTH + rows * (2 * CHUNK + 3 * LATENT)))
+    return Launcher(launch, 4 * (4 * CHUNK * WIDTH + rows * (4 * CHUNK + 4 * LATENT + 2 * WIDTH)))
 
 
 def _chunks(count: int, slots: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
