@@ -137,11 +137,24 @@ def test_a_step_compiles_over_float4_data_and_e8m0_scales(target):
     )
 
 
-def test_a_step_compiles_with_inductor(target):
+@pytest.fixture
+def inductor():
     from torch._inductor import config
 
     with config.patch(compile_threads=1):  # no pool of compiler processes
-        assert_step_compiles(target, make_problem("fp8", [70, 9], layout="paged"), "inductor")
+        yield "inductor"
+
+
+def test_a_step_compiles_with_inductor(target, inductor):
+    assert_step_compiles(target, make_problem("fp8", [70, 9], layout="paged"), inductor)
+
+
+def test_inductor_writes_out_from_a_cache_with_e8m0_scales(target, inductor):
+    problem = make_problem("mxfp4", [70, 9], layout="paged")
+    problem.cache = with_tensors(problem.cache, scales=problem.cache.scales.view(torch.float8_e8m0fnu))
+    q, out = target.put((problem.q, torch.zeros(2, 16, 512, dtype=torch.bfloat16)))
+    compiled(step_of(target, problem), inductor)(q, out=out)
+    assert_solves(problem, out)
 
 
 @pytest.mark.parametrize(("format", "scale"), [("fp8", None), ("fp8", 0.02), ("mxfp4", None)])

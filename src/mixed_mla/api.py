@@ -89,7 +89,10 @@ def decode(
     if q.requires_grad and torch.is_grad_enabled():
         raise ValueError("q requires a gradient, and decode has none. Call it under torch.no_grad().")
     if is_compiling():
-        call = (q, q_rope, q_indptr, q_scale, cache.format, *cache._tensors, layout._kind, *layout._tensors)
+        data, scales, rope = cache._tensors
+        if scales is not None and scales.dtype == torch.float8_e8m0fnu:
+            scales = scales.view(torch.uint8)  # Inductor cannot lower an operator that takes E8M0 and mutates
+        call = q, q_rope, q_indptr, q_scale, cache.format, data, scales, rope, layout._kind, *layout._tensors
         options = softmax_scale, causal, batch_invariant, backend, return_lse
         if out is None:
             out, lse = compiled.decode(*call, *options)
@@ -137,6 +140,7 @@ def append(cache: KVCache, kv: Values, slots: Tensor, *, backend: str | None = N
 
     A slot is `page * page_size + offset`; -1 is padding, and no other may come twice. fp8 values saturate at
     the cache's scale. A slot outside the cache raises an error on a CPU, and is skipped on a GPU.
+    Inductor cannot write to `float8_e8m0fnu`: to compile this call, give the cache such scales as `uint8`.
     """
     if slots is None:
         raise TypeError("slots is None; expected a torch.Tensor.")
