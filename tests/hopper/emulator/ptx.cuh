@@ -4,6 +4,7 @@
 
 inline u8* dynamic_shared() { return machine::block->shared.get(); }
 inline u32 shared_address(const void* p) { return (const u8*)p - dynamic_shared(); }
+inline u32 thread_afresh() { return threadIdx.x; }
 
 inline float exp2_fast(float x) { return x < -126 ? 0 : exp2f(x); }
 inline u32 fp16_bits(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
@@ -69,6 +70,7 @@ inline void wait_for_copies() {
   machine::self->copies.clear();
 }
 inline void arrive_after_copies(u64* barrier) { wait_for_copies(), barrier_arrive(barrier); }
+inline void load_if(bool wanted, int& x, const void* at) { x = wanted ? *(const int*)at : x; }
 inline void prefetch(const void*) {}
 inline void async_fence() {}
 

@@ -9,8 +9,10 @@ constexpr int CONSUMERS = 256, PRODUCERS = 128, THREADS = CONSUMERS + PRODUCERS;
 struct IndexTensor {
   i64 strides[3];  // bytes
   int wide, given;
-  DEVICE int operator()(const u8* data, u32 i, u32 j = 0, u32 k = 0) const {
-    return load_index(data + i * strides[0] + j * strides[1] + k * strides[2], wide);
+  DEVICE Index load(const u8* data, u32 i, u32 j = 0) const {
+    Index index;
+    index.load(data + i * strides[0] + j * strides[1], wide, given);
+    return index;
   }
 };
 

@@ -17,7 +17,8 @@ constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f;
 
 enum Type : int { BF16, FP16, FP32, E4M3, E4M3_FNUZ };  // as in arguments.py
 
-DEVICE u32 lane() { return threadIdx.x % 32; }
+DEVICE u32 thread() { return threadIdx.x; }
+DEVICE u32 lane() { return thread() % 32; }
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }  // tells the compiler that a warp agrees on x
 DEVICE float power_of_two(int exponent) { return __uint_as_float((exponent + 127) << 23); }
 DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
@@ -41,11 +42,15 @@ struct Divisor {
   DEVICE u32 remainder(u32 x) const { return x - quotient(x) * value; }
 };
 
-// An int32 or int64 in memory. One that does not fit an int becomes -2, which is valid nowhere.
-DEVICE int load_index(const u8* at, bool wide) {
-  int low = __ldg((const int*)at), high = wide ? __ldg((const int*)at + 1) : low >> 31;
-  return high == low >> 31 ? low : -2;
-}
+// An int32 or int64 from memory. Nothing waits for the load until value() is called.
+struct Index {
+  int low = 0, high = 0;
+  DEVICE void load(const u8* at, bool wide, bool wanted = true) {
+    load_if(wanted, low, at), load_if(wanted && wide, high, at + 4);
+  }
+  // One that does not fit an int becomes -2, which is valid nowhere.
+  DEVICE int value(bool wide) const { return wide && high != low >> 31 ? -2 : low; }
+};
 
 // Bytes from page to page of a cache's tensor, and from slot to slot in a page.
 struct SlotStrides {

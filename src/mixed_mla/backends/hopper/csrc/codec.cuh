@@ -18,7 +18,11 @@ struct CodecArguments {  // `CODEC` in codec.py
   Divisor page_size;
 
   DEVICE u32 token() const { return blockIdx.x * WARPS + threadIdx.x / 32; }
-  DEVICE int slot() const { return slots ? load_index(slots + token() * slot_stride, wide_slots) : token(); }
+  DEVICE int slot() const {
+    Index index{int(token())};
+    index.load(slots + token() * slot_stride, wide_slots, slots);
+    return index.value(wide_slots);
+  }
   DEVICE u8* values(int run) const {
     u8* row = run < 2 ? latent + token() * latent_stride : rotary + token() * rotary_stride;
     return row + (run % 2 * 256 + 8 * lane()) * (type == FP32 ? 4 : 2);

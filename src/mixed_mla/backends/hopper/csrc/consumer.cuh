@@ -6,8 +6,14 @@
 #pragma once
 #include "shared.cuh"
 
-DEVICE u32 side() { return uniform(threadIdx.x / 128); }
-DEVICE u32 warp() { return threadIdx.x / 32 % 4; }
+constexpr bool FEW_REGISTERS = ROWS == 64 || BLOCKS_PER_SM == 2;
+#ifndef ROUND_
+#define ROUND_ (FEW_REGISTERS ? 2 : 4)
+#endif
+constexpr int ROUND = ROUND_;  // steps that are decoded together
+
+DEVICE u32 side() { return uniform(thread() / 128); }
+DEVICE u32 warp() { return thread() / 32 % 4; }
 DEVICE u32 quad() { return lane() / 4; }
 DEVICE u32 in_quad() { return lane() % 4; }
 DEVICE void sync_consumers() { sync_first<CONSUMERS>(); }
@@ -16,7 +22,7 @@ DEVICE void sync_consumers() { sync_first<CONSUMERS>(); }
 DEVICE int row_of(int i) { return i % 2 + i / 4 * 2; }
 DEVICE int half_of(int i) { return i / 2 % 2; }
 DEVICE u32 row(int r) { return 2 * in_quad() + r % 2 + 8 * (r / 2); }
-DEVICE u32 own_row(int r) { return threadIdx.x / 128 * (ROWS / 2) + row(r); }  // in the softmax
+DEVICE u32 own_row(int r) { return thread() / 128 * (ROWS / 2) + row(r); }  // in the softmax
 DEVICE u32 token(int half) { return 16 * warp() + 8 * half + quad(); }
 
 constexpr int SCORES = ROWS / 4, OWN_ROWS = ROWS / 8;  // of a thread, in the softmax

@@ -7,7 +7,10 @@
 constexpr int CONSUMER_REGISTERS = BLOCKS_PER_SM == 2 ? 96 : 224, PRODUCER_REGISTERS = BLOCKS_PER_SM == 2 ? 48 : 56;
 constexpr bool TRADES_REGISTERS = BLOCKS_PER_SM == 2 || ROWS == 64;
 
-DEVICE void consume(const Arguments& args, float unit, float scale, Shared& shared) {
+DEVICE void consume(const Arguments& args, Shared& shared) {
+  if (threadIdx.x == 0) increment_wrapping(started(args), gridDim.x - 1);
+  float unit = Format::unit(args.scales);
+  float scale = unit * (args.q_scale ? __ldg(args.q_scale) : 1) * args.softmax_scale * LOG2_E;
   TileTurn tile;
   QueryTurn query;
   ROLLED for (u32 count = 0;; ++count, query.next()) {
@@ -51,13 +54,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) decode(cons
   if (threadIdx.x > 0 && threadIdx.x < 15) ((u64*)(dynamic_shared() + SHARED_BYTES - 128))[threadIdx.x] = 0;
   if (threadIdx.x == 15) { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); ((u64*)(dynamic_shared() + SHARED_BYTES - 128))[15] = t; }
 #endif
-  float unit = Format::unit(args.scales), q_unit = args.q_scale ? __ldg(args.q_scale) : 1;
-  if (threadIdx.x / 32 == THREADS / 32 - 1) {  // the warp least likely to have requests to survey
-    if (lane() < STAGES) shared.tile_ring.init(lane());
-    if (lane() < QUERIES) shared.query_ring.init(lane());
-    if (lane() < 2) shared.duties[lane()] = NO_DUTY;
+  // The last warps are the least likely to have requests to survey.
+  if (threadIdx.x == THREADS - 32) shared.tile_ring.init();
+  if (threadIdx.x == THREADS - 64) {
+    shared.query_ring.init();
+    shared.duties[0] = shared.duties[1] = NO_DUTY;
   }
-  if (threadIdx.x == 0) increment_wrapping(started(args), gridDim.x - 1);
   shared.survey.take(args);
   __syncthreads();
   MARK(0, 1);
@@ -66,6 +68,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) decode(cons
     produce(args, shared);
   } else {
     if (TRADES_REGISTERS) take_registers<CONSUMER_REGISTERS>();
-    consume(args, unit, unit * q_unit * args.softmax_scale * LOG2_E, shared);
+    consume(args, shared);
   }
 }

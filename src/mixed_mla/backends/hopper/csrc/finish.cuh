@@ -14,7 +14,7 @@ DEVICE float2 neighbours(const State& state, int m, int r, float gain) {
 
 DEVICE void finish(const Arguments& args, const Split& split, const State& state, float unit, Shared& shared) {
   bool alone = split.workers == 1;
-  u32 unstarted = threadIdx.x == 0 && !alone ? load_relaxed(started(args)) : 0;
+  u32 unstarted = thread() == 0 && !alone ? load_relaxed(started(args)) : 0;
   over_tokens(state.sums, shared, [](float a, float b) { return a + b; });
   auto sum_of = [&](u32 row) {
     float4 all = shared.per_warp[row];
@@ -32,7 +32,7 @@ DEVICE void finish(const Arguments& args, const Split& split, const State& state
   };
   auto for_lses = [&](auto store) {
     UNROLL for (int r = 0; r < OWN_ROWS; ++r)
-      if (threadIdx.x % 128 < 4 && own_row(r) < split.rows) store(own_row(r), state.shifts[r] + __log2f(sum_of(own_row(r))));
+      if (thread() % 128 < 4 && own_row(r) < split.rows) store(own_row(r), state.shifts[r] + __log2f(sum_of(own_row(r))));
   };
   if (alone) {
     for_pairs([&](u32 row) { return (u16*)(args.out + split.offset(args.shapes, args.shapes.out, row)); },
@@ -47,7 +47,7 @@ DEVICE void finish(const Arguments& args, const Split& split, const State& state
   for_lses([&](u32 row, float lse) { partials.lses[first_row + row] = lse; });
   sync_consumers();
   MARK(0, 9);
-  if (threadIdx.x == 0) {
+  if (thread() == 0) {
     shared.unmerged[split.rank == 0] = split;
     shared.duties[split.rank == 0] = arrive(partials.counter, split.workers, unstarted == 0);
   }

@@ -46,11 +46,11 @@ template <int WIDE, int DEEP> DEVICE void merge_slice(const Arguments& args, con
   constexpr u32 ROW_CELLS = LATENT / 4;
   Partials partials(args, split);
   u32 n = split.workers, cells = split.rows * ROW_CELLS, slice = (cells + n - 1) / n, end = min((rank + 1) * slice, cells);
-  u32 spread = WIDE > 1 ? 0 : min(max(__clz(slice - 1) - 24, 0), 5), lanes = 1 << spread, part = threadIdx.x & (lanes - 1);
+  u32 spread = WIDE > 1 ? 0 : min(max(__clz(slice - 1) - 24, 0), 5), lanes = 1 << spread, part = thread() & (lanes - 1);
   ROLLED for (u32 base = rank * slice; base < end; base += WIDE * CONSUMERS >> spread) {
     float top[WIDE], sum[WIDE] = {};
     float4 x[WIDE] = {};
-    auto cell = [&](int c) { return base + c * CONSUMERS + (threadIdx.x >> spread); };
+    auto cell = [&](int c) { return base + c * CONSUMERS + (thread() >> spread); };
     UNROLL for (int c = 0; c < WIDE; ++c) top[c] = NO_SHIFT;
     ROLLED for (u32 done = 0; done < n; done += DEEP * lanes) {
       float lse[WIDE][DEEP];
@@ -95,7 +95,7 @@ template <int WIDE, int DEEP> DEVICE void merge_slice(const Arguments& args, con
 
 // After the block's last split.
 DEVICE void merge(const Arguments& args, Shared& shared) {
-  if (threadIdx.x == 0)
+  if (thread() == 0)
     ROLLED for (int i = 0; i < 2; ++i) {
       if (shared.duties[i] != AWAIT_AND_MERGE_SLICE) continue;
       const u32* counter = Partials(args, shared.unmerged[i]).counter;

@@ -27,28 +27,30 @@ struct Finder {
   static constexpr u32 HIDDEN = 0xFF800000, BAD = 0x7FC00000;  // marks
   const u8* list;  // the request's pages or slots
   int position, end;
-  int index;  // of the token at `position`: loaded a tile before it is used
+  Index index;  // of the token at `position`: loaded a tile before it is used
 
   static DEVICE u32 token() { return group() + 16 * (in_group() % 4); }
 
   DEVICE Finder(const Arguments& args, const Request& request, int from, int tokens)
-      : position(from + token()), end(from + tokens), index(request.bad ? -2 : request.first + position) {
+      : position(from + token()), end(from + tokens) {
+    index = request.bad ? Index{-2, -1} : Index{request.first + position};
     const i64* strides = args.shapes.indices.strides;
     list = args.indices + request.entry * strides[0] + request.list * strides[1] + request.first * strides[2];
     if (MODE != CONTIGUOUS && !request.bad) look_up(args.shapes);
   }
   DEVICE void look_up(const Shapes& shapes) {
     u32 entry = MODE == PAGES ? shapes.page_size.quotient(position) : position;
-    if (position < end) index = load_index(list + entry * shapes.indices.strides[2], shapes.indices.wide);
+    index.load(list + entry * shapes.indices.strides[2], shapes.indices.wide, position < end);
   }
   // Returns the token's mark, and moves on to the next tile.
   DEVICE u32 next(const Shapes& shapes, u32& page, u32& in_page) {
-    bool hidden = position >= end || (MODE == SLOTS && index == -1);
-    u32 mark = hidden ? HIDDEN : u32(index) >= (MODE == PAGES ? shapes.pages : shapes.slots) ? BAD : 0;
-    page = mark ? 0 : MODE == PAGES ? index : shapes.page_size.quotient(index);
-    in_page = mark ? 0 : shapes.page_size.remainder(MODE == PAGES ? position : index);
+    int id = index.value(MODE != CONTIGUOUS && shapes.indices.wide);
+    bool hidden = position >= end || (MODE == SLOTS && id == -1);
+    u32 mark = hidden ? HIDDEN : u32(id) >= (MODE == PAGES ? shapes.pages : shapes.slots) ? BAD : 0;
+    page = mark ? 0 : MODE == PAGES ? id : shapes.page_size.quotient(id);
+    in_page = mark ? 0 : shapes.page_size.remainder(MODE == PAGES ? position : id);
     position += TILE;
-    if (MODE == CONTIGUOUS) index += TILE;
+    if (MODE == CONTIGUOUS) index.low += TILE;
     else look_up(shapes);
     return mark;
   }

@@ -7,6 +7,14 @@ DEVICE u8* dynamic_shared() {
 }
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 
+// threadIdx.x, read anew, so that what depends on it is not kept in registers across loops.
+DEVICE u32 thread_afresh() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
+
 // Arithmetic.
 DEVICE float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -84,6 +92,9 @@ DEVICE void arrive_after_copies(u64* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void load_if(bool wanted, int& x, const void* at) {  // with no branch, which would wait for earlier loads
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.b32 %0, [%2];}" : "+r"(x) : "r"(int(wanted)), "l"(at));
+}
 DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 // Orders ordinary accesses to shared memory before later ones by wgmma.
 DEVICE void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

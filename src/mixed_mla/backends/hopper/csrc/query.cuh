@@ -55,7 +55,7 @@ DEVICE float convert_row(Type type, u8* q, u32 row) {
 }
 
 DEVICE void prepare_query(const Arguments& args, float scale, u8* q, Shared& shared) {
-  ROLLED for (u32 row = threadIdx.x / 16; row < ROWS; row += CONSUMERS / 16) {
+  ROLLED for (u32 row = thread() / 16; row < ROWS; row += CONSUMERS / 16) {
     float gain = FAMILY == PLAIN && args.shapes.q_type < E4M3 ? 1 : convert_row(args.shapes.q_type, q, row);
     if (lane() % 16 == 0) shared.gains[row] = gain * scale;
   }

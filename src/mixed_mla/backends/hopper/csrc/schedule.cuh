@@ -19,13 +19,14 @@ struct Request {
     const Shapes& shapes = args.shapes;
     entry = MODE == SLOTS ? shapes.lists.quotient(number) : number;
     first_query = list = MODE == SLOTS ? shapes.lists.remainder(number) : 0;
-    int end = shapes.list_length, end_query = first_query + (MODE == SLOTS ? 1 : shapes.q_len), given = 0;
-    first = 0;
-    if (MODE == CONTIGUOUS || (MODE == PAGES && shapes.indptr.given))
-      first = shapes.indptr(args.indptr, number), end = shapes.indptr(args.indptr, number + 1);
-    if (shapes.lengths.given) given = shapes.lengths(args.lengths, entry, list);
-    if (MODE != SLOTS && shapes.q_indptr.given)
-      first_query = shapes.q_indptr(args.q_indptr, number), end_query = shapes.q_indptr(args.q_indptr, number + 1);
+    bool spans = MODE == CONTIGUOUS || (MODE == PAGES && shapes.indptr.given), packed = MODE != SLOTS && shapes.q_indptr.given;
+    Index span[2], queries[2], count = shapes.lengths.load(args.lengths, entry, list);
+    UNROLL for (int i = 0; i < 2 && MODE != SLOTS; ++i)
+      span[i] = shapes.indptr.load(args.indptr, number + i), queries[i] = shapes.q_indptr.load(args.q_indptr, number + i);
+    first = span[0].value(shapes.indptr.wide);
+    int end = spans ? span[1].value(shapes.indptr.wide) : shapes.list_length, given = count.value(shapes.lengths.wide);
+    if (packed) first_query = queries[0].value(shapes.q_indptr.wide);
+    int end_query = packed ? queries[1].value(shapes.q_indptr.wide) : first_query + (MODE == SLOTS ? 1 : shapes.q_len);
 
     q_len = 0 <= first_query && first_query <= end_query && end_query <= shapes.queries ? end_query - first_query : 0;
     bad = first < 0 || end < first || end > (MODE == CONTIGUOUS ? shapes.slots : shapes.list_length);

@@ -20,15 +20,25 @@ DEVICE void multiply_plain(float (&s)[SUMS], const u8* tile, const u8* q) {
   wgmma_commit();
 }
 
-// Round 0 to 3 are a panel each of the side's latent values, and round 4 is half of the rotary panel.
-template <bool ROUND_IN_FP16 = true> DEVICE void multiply_round(float (&s)[SUMS], u32 (&a)[4][4], const u8* q, int round) {
-  const int steps = round < 4 ? 4 : 2;
-  u32 own = round < 4 ? side() * 4 * QueryPanels::PANEL_BYTES : side() * 64;
-  u64 query = advance(QueryPanels::operand(q), own + (round < 4 ? round : 8) * QueryPanels::PANEL_BYTES);
-  UNROLL for (int i = 0; i < steps; ++i) pin(a[i]);
-  wgmma_begin();
-  UNROLL for (int i = 0; i < steps; ++i) wgmma<ROUND_IN_FP16>(s, a[i], advance(query, 32 * i), round || i);
-  wgmma_commit();
+// A side has 16 steps of latent values, then 2 of rotary ones. `decode(step, a)` makes a step's operand, and
+// `before(step)` runs between the decoding and the product of a round that starts at that step.
+template <class Decode, class Before>
+DEVICE void multiply_steps(float (&s)[SUMS], const u8* q, Decode decode, Before before) {
+  u64 latent = advance(QueryPanels::operand(q), side() * 4 * QueryPanels::PANEL_BYTES);
+  u64 rotary = advance(QueryPanels::operand(q), 8 * QueryPanels::PANEL_BYTES + side() * 64);
+  UNROLL for (int first = 0; first < 18; first += ROUND) {
+    const int steps = first < 16 ? ROUND : 2;
+    u32 a[ROUND][4];
+    UNROLL for (int i = 0; i < steps; ++i) decode(first + i, a[i]);
+    before(first);
+    UNROLL for (int i = 0; i < steps; ++i) pin(a[i]);
+    wgmma_begin();
+    UNROLL for (int i = 0; i < steps; ++i)
+      if (first < 16) wgmma<true>(s, a[i], advance(latent, QueryPanels::step_offset(first + i)), first + i);
+      else wgmma<FAMILY != FP8_BLOCK>(s, a[i], advance(rotary, QueryPanels::step_offset(i)), true);
+    wgmma_commit();
+    wgmma_wait<1>();
+  }
 }
 
 DEVICE void scale_tokens(float (&s)[SUMS], const float (&factors)[2]) {
@@ -53,7 +63,7 @@ struct GroupScales {
       // 2^6 below the largest scale: 448 times a ratio under 2^7 fits fp16
       tokens.exponents[half] = max(int(__float_as_uint(top) >> 23) - 127 - 6, SMALLEST_EXPONENT);
       own[half] = scales[in_quad()] * power_of_two(-tokens.exponents[half]);
-      float first = threadIdx.x < 128 ? all.x : all.z, second = threadIdx.x < 128 ? all.y : all.w;
+      float first = thread() < 128 ? all.x : all.z, second = thread() < 128 ? all.y : all.w;
       float least = power_of_two(tokens.exponents[half] - 50);  // stands in for 0, and changes nothing visible
       to_true[half] = fabsf(second) < least ? least : second;
       to_second[half] = __fdividef(first, to_true[half]);
@@ -62,58 +72,45 @@ struct GroupScales {
   }
 };
 
-// Both kinds of fp8. A chunk is one step. `before(round)` runs between a round's decoding and its product.
-template <class F = Format, class Before>
-DEVICE void multiply_fp8(float (&s)[SUMS], const u8* tile, const u8* q, Before before) {
-  u32 words[5][2][4], own = threadIdx.x / 128;
-  auto read = [&](int round) {
-    auto load = [&](int i, u32 first, u32 low) {
-      load_matrices(words[round][i], tile + F::offset(16 * warp() + lane() % 16, first, low + lane() / 16));
-    };
-    UNROLL for (int i = 0; i < 2; ++i)
-      if (round < 4) load(i, 16 * own + 4 * round, 2 * i);
-      else if (FAMILY == FP8_BLOCK) load(i, Fp8Block::ROTARY_AT + 4 * own, 2 * i);
-      else if (i == 0) load(i, 32, 2 * own);
+// Both kinds of fp8. A chunk is a step, but for fp8_block's rotary values, which are bf16.
+template <class F, class Before> DEVICE void multiply_fp8(float (&s)[SUMS], const u8* tile, const u8* q, Before before) {
+  constexpr int LOADS = FAMILY == FP8_BLOCK ? 10 : 9, AHEAD = ROUND / 2;
+  u32 words[LOADS][4], own = thread() / 128, token = 16 * warp() + lane() % 16, second = lane() / 16;
+  auto read = [&](int i) {  // two chunks
+    if (i < 8) load_matrices(words[i], tile + F::offset(token, 16 * own + i / 2 * 4, i % 2 * 2 + second));
+    else if (FAMILY == FP8) load_matrices(words[8], tile + F::offset(token, 32, 2 * own + second));
+    else load_matrices(words[i], tile + F::offset(token, Fp8Block::ROTARY_AT + 4 * own, i % 2 * 2 + second));
   };
-  read(0);
-  UNROLL for (int round = 0; round < 5; ++round) {
-    if (round < 4) read(round + 1);
-    u32 a[4][4];
-    bool as_is = FAMILY == FP8_BLOCK && round == 4;  // bf16
-    UNROLL for (int i = 0; i < (round < 4 ? 4 : 2); ++i)
-      UNROLL for (int half = 0; half < 2; ++half)
-        if (as_is) a[i][half] = words[round][i][half], a[i][2 + half] = words[round][i][2 + half];
-        else F::keys(words[round][i / 2][i % 2 * 2 + half], a[i][half], a[i][2 + half]);
-    before(round);
-    if (as_is) multiply_round<false>(s, a, q, round);
-    else multiply_round(s, a, q, round);
-    wgmma_wait<1>();
-  }
+  UNROLL for (int i = 0; i < AHEAD; ++i) read(i);
+  multiply_steps(s, q, [&](int step, u32 (&a)[4]) {
+    if (step % 2 == 0 && step / 2 + AHEAD < LOADS) read(step / 2 + AHEAD);
+    UNROLL for (int half = 0; half < 2; ++half)
+      if (FAMILY == FP8 || step < 16) F::keys(words[step / 2][step % 2 * 2 + half], a[half], a[2 + half]);
+      else a[half] = words[step - 8][half], a[2 + half] = words[step - 8][2 + half];
+  }, before);
 }
 
-// Where a chunk of widened MXFP4 lies: the side's chunk 4 * round + t comes from thread t of a quad.
-DEVICE u32 widened_offset(u32 token, u32 side, u32 round, u32 t) {
-  return token * LATENT + side * 256 + round / 2 * 128 + ((round % 2 * 4 + t) ^ (token % 2 * 4 + token / 2 % 4)) * 16;
+// Where a chunk of widened MXFP4 lies: the side's chunk 4 * i + t is the i-th from thread t of a quad.
+DEVICE u32 widened_offset(u32 token, u32 side, u32 i, u32 t) {
+  return token * LATENT + side * 256 + i / 2 * 128 + ((i % 2 * 4 + t) ^ (token % 2 * 4 + token / 2 % 4)) * 16;
 }
 
-// In a round, a thread widens half a block of each of its two tokens, and leaves the bytes for the second product.
+// A thread widens two blocks and a word of each of its two tokens, half a word to a step, and leaves the bytes
+// for the second product.
 DEVICE void multiply_mxfp4(float (&s)[SUMS], Tokens& tokens, const u8* q, Shared& shared, u32 stage) {
-  u32 own = threadIdx.x / 128, block = 8 * own + Mxfp4::block(in_quad(), 0), scales[3][2], tops[2];
-  uint2 words[5][2];
+  u32 own = thread() / 128, block = 8 * own + Mxfp4::block(in_quad(), 0), scales[3][2], tops[2];
   UNROLL for (int half = 0; half < 2; ++half) {
     const u8* row = shared.scale_rows[stage] + token(half) * SCALE_ROW_BYTES + tokens.marks[half] % 16;
     scales[0][half] = row[block], scales[1][half] = row[block + 2], scales[2][half] = row[16 + own];
     tops[half] = max(max(max(scales[0][half], scales[1][half]), max(scales[2][half], u32(row[17 - own]))),
                      max(u32(row[block ^ 8]), u32(row[(block ^ 8) + 2])));
   }
-  auto read = [&](int round) {
+  alignas(16) u32 words[2][12], bytes[2][4];
+  auto read = [&](int i) {
     UNROLL for (int half = 0; half < 2; ++half) {
       const u8* row = shared.tiles[stage] + Mxfp4::offset(token(half), 0, 0);
-      if (round == 4) words[4][half].x = ((const u32*)(row + 16 * (16 + own)))[in_quad()];
-      else {
-        uint4 all = *(const uint4*)(row + 16 * (block + round));
-        words[round][half] = {all.x, all.y}, words[round + 1][half] = {all.z, all.w};
-      }
+      if (i < 2) *(uint4*)(words[half] + 4 * i) = *(const uint4*)(row + 16 * (block + 2 * i));
+      else words[half][8] = ((const u32*)(row + 16 * (16 + own)))[in_quad()];
     }
   };
   read(0);
@@ -122,39 +119,33 @@ DEVICE void multiply_mxfp4(float (&s)[SUMS], Tokens& tokens, const u8* q, Shared
   int largest[2] = {int(top & 0xFFFF), int(top >> 16)};
   UNROLL for (int half = 0; half < 2; ++half) tokens.exponents[half] = largest[half] - 127;
 
-  UNROLL for (int round = 0; round < 5; ++round) {
-    if (round % 2) read(round + 1);
-    u32 a[4][4];
+  multiply_steps(s, q, [&](int step, u32 (&a)[4]) {
+    if (step % 8 == 8 - ROUND) read(step / 8 + 1);
+    if (step == 2) sync_warpgroup(own);  // all are done with the last tile's bytes
     UNROLL for (int half = 0; half < 2; ++half) {
-      Mxfp4::Table table(scales[round / 2][half], largest[half]);
-      u32 bytes[4];
-      table.widen(words[round][half].x, bytes[0], bytes[1]);
-      if (round < 4) {
-        table.widen(words[round][half].y, bytes[2], bytes[3]);
-        if (round == 0 && half == 0) sync_warpgroup(own);  // all are done with the last tile's bytes
-        *(uint4*)(shared.widened + widened_offset(token(half), own, round, in_quad())) = {bytes[0], bytes[1], bytes[2], bytes[3]};
-      }
-      UNROLL for (int i = 0; i < (round < 4 ? 4 : 2); ++i) Mxfp4::keys(bytes[i], a[i][half], a[i][2 + half]);
+      u32* wide = bytes[half];
+      if (step % 2 == 0)
+        Mxfp4::Table(scales[step / 8][half], largest[half]).widen(words[half][step / 2], wide[step % 4], wide[step % 4 + 1]);
+      if (step % 4 == 2) *(uint4*)(shared.widened + widened_offset(token(half), own, step / 4, in_quad())) = *(uint4*)wide;
+      Mxfp4::keys(wide[step % 4], a[half], a[2 + half]);
     }
-    multiply_round(s, a, q, round);
-    wgmma_wait<1>();
-  }
+  }, [](int) {});
 }
 
 // Gives each side the whole sums of its half of the rows. The barrier also tells it that the other side is done
 // with the last tile's probabilities.
 DEVICE void exchange(float (&scores)[SCORES], const float (&s)[SUMS], Shared& shared) {
-  bool upper = threadIdx.x >= 128;
+  bool upper = thread() >= 128;
   if constexpr (SCORES_BY_ROWS) {
     UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = s[i];
     sync_consumers();
   } else {
     auto part = [&](bool second, int i) { return second ? s[SCORES + i] : s[i]; };
     UNROLL for (int i = 0; i < SCORES; i += 4)
-      shared.exchanged[i / 4][threadIdx.x] = {part(!upper, i), part(!upper, i + 1), part(!upper, i + 2), part(!upper, i + 3)};
+      shared.exchanged[i / 4][thread()] = {part(!upper, i), part(!upper, i + 1), part(!upper, i + 2), part(!upper, i + 3)};
     sync_consumers();
     UNROLL for (int i = 0; i < SCORES; i += 4) {
-      float4 other = shared.exchanged[i / 4][threadIdx.x ^ 128];
+      float4 other = shared.exchanged[i / 4][thread() ^ 128];
       scores[i] = part(upper, i) + other.x, scores[i + 1] = part(upper, i + 1) + other.y;
       scores[i + 2] = part(upper, i + 2) + other.z, scores[i + 3] = part(upper, i + 3) + other.w;
     }
@@ -173,15 +164,15 @@ template <class F = Format> DEVICE void score(float (&scores)[SCORES], Tokens& t
   else {
     GroupScales scales(tile, tokens);
     ratios = scales.ratios;
-    multiply_fp8<F>(s, tile, q, [&](int round) {
-      if (round == 2) scale_tokens(s, scales.to_second);
-      if (round == 4) scale_tokens(s, scales.to_true);
+    multiply_fp8<F>(s, tile, q, [&](int step) {
+      if (step == 8) scale_tokens(s, scales.to_second);
+      if (step == 16) scale_tokens(s, scales.to_true);
     });
   }
   wgmma_wait<0>();
   pin(s);
   exchange(scores, s, shared);
-  if (FAMILY == FP8_BLOCK && threadIdx.x < 128)
+  if (FAMILY == FP8_BLOCK && thread() < 128)
     UNROLL for (int half = 0; half < 2; ++half) shared.ratios[in_quad()][token(half)] = ratios >> 16 * half;
   UNROLL for (int i = 0; i < SCORES; ++i) {
     float gain = shared.gains[own_row(row_of(i))], mark = __uint_as_float(tokens.marks[half_of(i)]);

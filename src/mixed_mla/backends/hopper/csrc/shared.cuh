@@ -15,9 +15,9 @@ constexpr bool SCORES_BY_ROWS = FAMILY == PLAIN && ROWS == 64;
 template <int STAGES> struct Ring {
   u64 full[STAGES], empty[STAGES];
 
-  DEVICE void init(int stage) {
-    barrier_init(full + stage, PRODUCERS + PRODUCERS / 32);
-    barrier_init(empty + stage, CONSUMERS / 32);
+  DEVICE void init() {
+    UNROLL for (int stage = 0; stage < STAGES; ++stage)
+      barrier_init(full + stage, PRODUCERS + PRODUCERS / 32), barrier_init(empty + stage, CONSUMERS / 32);
   }
   struct Turn {
     u32 stage = 0, parity = 0;

@@ -29,7 +29,7 @@ DEVICE void raise_shifts(State& state, const float (&scores)[SCORES], const Toke
     float4 all = shared.per_warp[own_row(r)];
     float shift = fmaxf(fmaxf(all.x, all.y), fmaxf(all.z, all.w)), decay = exp2_fast(state.shifts[r] - shift);
     state.shifts[r] = shift, state.sums[r] *= decay;
-    if (threadIdx.x % 128 < 4) shared.per_row[own_row(r)] = decay;
+    if (thread() % 128 < 4) shared.per_row[own_row(r)] = decay;
   }
 }
 
@@ -44,7 +44,7 @@ DEVICE bool store_probabilities(float (&weights)[SCORES], const State& state, co
       p[j] = BLOCK_SCALED ? weights[i + j] * tokens.largest(half_of(j)) : weights[i + j];
       top = fmaxf(top, p[j]);
     }
-    u32 first_row = threadIdx.x / 128 * (ROWS / 2) + 2 * i;
+    u32 first_row = thread() / 128 * (ROWS / 2) + 2 * i;
     store_transposed(shared.p[2 * warp() + lane() / 8 % 2][first_row + lane() % 8], pack(IN_FP16, p[0], p[1]),
                      pack(IN_FP16, p[2], p[3]));
   }
