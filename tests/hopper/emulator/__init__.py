@@ -15,6 +15,8 @@ import threading
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from mixed_mla import dispatch
 from mixed_mla.backends import hopper
 from mixed_mla.backends.hopper import driver, jit
@@ -45,7 +47,12 @@ class Card:
 
     def __init__(self, sms=6, resident=64):
         self.sms, self.resident = sms, resident
-        self.busy = threading.Lock()
+        self.busy, self.buffers = threading.Lock(), {}
+
+    def allocate(self, size, device, stream):
+        buffer = torch.full((size,), 0xFF, dtype=torch.uint8)  # NaN in every type
+        self.buffers[buffer.data_ptr()] = buffer
+        return buffer.data_ptr()
 
     def load(self, variant, device, threads, shared_bytes=0):
         def launch(blocks, stream, layout, *fields):
@@ -59,7 +66,8 @@ class Card:
     @contextlib.contextmanager
     def plugged_in(self):
         """Within this, `backend="hopper"` takes CPU tensors."""
-        stand_ins = {"load": self.load, "sm_count": lambda _: self.sms, "current_stream": lambda _: 0}
+        stand_ins = {"load": self.load, "allocate": self.allocate, "free": self.buffers.pop}
+        stand_ins |= {"sm_count": lambda _: self.sms, "current_stream": lambda _: 0}
         with (
             mock.patch.multiple(driver, **stand_ins),
             mock.patch.object(hopper, "unavailable", lambda _: None),

@@ -4,7 +4,6 @@
 
 inline u8* dynamic_shared() { return machine::block->shared.get(); }
 inline u32 shared_address(const void* p) { return (const u8*)p - dynamic_shared(); }
-inline u32 thread_afresh() { return threadIdx.x; }
 
 inline float exp2_fast(float x) { return x < -126 ? 0 : exp2f(x); }
 inline u32 fp16_bits(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
@@ -34,6 +33,7 @@ inline u32 times_fp16(u32 a, u32 b) {
   return pack_fp16(fp16_to_float(a) * fp16_to_float(b), fp16_to_float(a >> 16) * fp16_to_float(b >> 16));
 }
 inline u32 high_times(u32 x, u32 pair) { return times_fp16((x >> 16) * 0x10001, pair); }
+inline u32 high_half(u32 x) { return x >> 16; }
 inline u32 max_halves(u32 a, u32 b) { return max(a & 0xFFFF, b & 0xFFFF) | max(a >> 16, b >> 16) << 16; }
 inline u32 permute(u32 low, u32 high, u32 selector) {
   u32 result = 0;
@@ -44,9 +44,8 @@ inline u32 permute(u32 low, u32 high, u32 selector) {
   return result;
 }
 
-template <int THREADS> void sync_first() { machine::meet(machine::block->barriers[1], THREADS); }
-template <int THREADS> bool any_of_first(bool mine) { return machine::meet(machine::block->barriers[2], THREADS, mine); }
-inline void sync_warpgroup(int index) { machine::meet(machine::block->barriers[3 + index], 128); }
+inline bool sync_any(int barrier, int threads, bool mine) { return machine::meet(machine::block->barriers[barrier], threads, mine); }
+inline void sync(int barrier, int threads) { sync_any(barrier, threads, false); }
 template <int> void give_registers() {}
 template <int> void take_registers() {}
 
@@ -64,6 +63,10 @@ inline void copy16(void* to, const void* from, int real) {
   if (u64(to) % 16 || u64(from) % 16 || u32(real) > 16) abort();
   memset(to, 0xFF, 16);
   machine::self->copies.push_back({to, from, real});
+}
+inline void copy_in_bulk(void* to, const void* from, u32 bytes, u64*) {  // the same thread arrives after it
+  if (bytes % 16) abort();
+  for (u32 done = 0; done < bytes; done += 16) copy16((u8*)to + done, (const u8*)from + done, 16);
 }
 inline void wait_for_copies() {
   for (auto [to, from, real] : machine::self->copies) memset(to, 0, 16), memcpy(to, from, real);
@@ -93,11 +96,10 @@ inline void load_transposed(u32 (&r)[4], const void* row) {
   u32 first = threadIdx.x % 4 * 2, column = threadIdx.x % 32 / 4;
   for (int i = 0; i < 4; ++i) r[i] = of(8 * i + first)[column] | of(8 * i + first + 1)[column] << 16;
 }
-inline void store_transposed(void* row, u32 first, u32 second) {
-  auto of = machine::exchange(std::array<u32, 2>{first, second});
+inline void store_transposed(void* row, const u32 (&r)[4]) {
+  auto of = machine::exchange(*(const std::array<u32, 4>*)r);
   u32 lane = threadIdx.x % 32;
-  for (int column = 0; column < 8 && lane < 16; ++column)
-    ((u16*)row)[column] = of(4 * column + lane % 8 / 2)[lane / 8] >> lane % 2 * 16;
+  for (int column = 0; column < 8; ++column) ((u16*)row)[column] = of(4 * column + lane % 8 / 2)[lane / 8] >> lane % 2 * 16;
 }
 
 // The cell at (row, k) of an operand in shared memory, where a row is along M or N.

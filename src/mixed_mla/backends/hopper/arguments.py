@@ -7,10 +7,11 @@ import torch
 
 from ...cache import Pool
 from ...facts import Facts
-from ...formats import LATENT
+from ...formats import LATENT, MX_SCALES
 from ...spec import Spec
 from .variants import Grid
 
+TILE, SCALE_ROW_BYTES = 64, 48
 TYPES = {
     torch.bfloat16: 0,
     torch.float16: 1,
@@ -36,7 +37,7 @@ class Shapes(ctypes.Structure):
         *((name, c_int64 * 2) for name in ("data", "rope", "scales")),
         *((name, c_int64 * 3) for name in ("q", "q_rope", "out")),
         *((name, c_int32) for name in ("requests", "q_len", "queries", "slots", "pages", "list_length")),
-        *((name, c_int32) for name in ("last_page", "rope_apart", "causal", "invariant")),
+        *((name, c_int32) for name in ("last_page", "in_bulk", "rope_apart", "causal", "invariant")),
         *((name, c_int32) for name in ("q_type", "out_type", "team", "each")),
         *((name, c_uint32 * 3) for name in ("teams", "workers", "crew", "heads", "page_size", "lists")),
     )
@@ -55,6 +56,17 @@ def rotary_offset(pool: Pool) -> int:
     if pool.rope:
         return 0
     return LATENT + 16 if pool.format.name == "fp8_block" else pool.format.token_bytes - pool.format.rotary_bytes
+
+
+def _in_bulk(pool: Pool, mode: str) -> bool:
+    """Whether a whole tile of MXFP4 is one run of bytes, and its scales another that fits their buffer."""
+    strides = [pool.strides(facts) for facts in pool.token_tensors]
+    if mode == "PAGES":
+        unbroken = pool.page_size % TILE == 0
+    else:
+        unbroken = pool.data.ndim == 2 or all(page == pool.page_size * slot for page, slot in strides)
+    dense = pool.rope is None and strides[0][1] == pool.format.token_bytes
+    return unbroken and dense and MX_SCALES <= strides[-1][1] <= SCALE_ROW_BYTES
 
 
 def shapes(spec: Spec, grid: Grid) -> bytes:
@@ -78,6 +90,7 @@ def shapes(spec: Spec, grid: Grid) -> bytes:
             pages=pool.slots // pool.page_size,
             list_length=layout.indices.shape[-1] if layout.indices else 0,
             last_page=layout.kind == "page_list_last",
+            in_bulk=_in_bulk(pool, grid.shape.mode),
             rope_apart=pool.rope is not None,
             causal=spec.causal and layout.kind != "sparse",
             invariant=spec.batch_invariant,

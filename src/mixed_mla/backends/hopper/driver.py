@@ -43,6 +43,18 @@ def current_capture(stream: int) -> int:
     return int(capture) if status else 0
 
 
+def allocate(size: int, device: torch.device, stream: int) -> int:
+    """An address from torch's allocator, without the cost of making a tensor."""
+    if torch._C._cuda_getDevice() == device.index:
+        return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+    return torch.cuda.caching_allocator_alloc(size, device, stream)
+
+
+def free(address: int) -> None:
+    """Work that is already on the stream may still use the memory."""
+    torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+
+
 @cache
 def sm_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count

@@ -14,13 +14,13 @@ from . import arguments, driver, scratch, variants
 
 
 def load(shape: variants.Shape, device: torch.device) -> driver.Kernel:
-    return driver.load(shape.variant, device, variants.THREADS, shape.shared_bytes)
+    return driver.load(shape.variant, device, variants.THREADS, variants.SHARED_BYTES)
 
 
 def build(spec: Spec) -> Launcher:
     device = spec.device
     grid = variants.plan(spec, driver.sm_count(device))
-    kernel, blocks, floats = load(grid.shape, device), grid.blocks, scratch.partial_floats(grid)
+    kernel, blocks, partial_bytes = load(grid.shape, device), grid.blocks, scratch.partial_bytes(grid)
     shapes = arguments.shapes(spec, grid)
     packing = struct.Struct(f"14Qf4x{len(shapes)}s")
     q_rotary_offset = LATENT * spec.q.dtype.itemsize
@@ -38,27 +38,30 @@ def build(spec: Spec) -> Launcher:
     ) -> None:
         (data, scales, rope), (indptr, indices, lengths) = cache._tensors, layout._tensors
         stream, query = driver.current_stream(device), q.data_ptr()
-        partials = torch.empty(floats, dtype=torch.float32, device=device)
-        kernel.launch(
-            blocks,
-            stream,
-            packing,
-            0 if indptr is None else indptr.data_ptr(),
-            0 if lengths is None else lengths.data_ptr(),
-            0 if indices is None else indices.data_ptr(),
-            0 if q_indptr is None else q_indptr.data_ptr(),
-            data.data_ptr(),
-            0 if rope is None else rope.data_ptr(),
-            0 if scales is None else scales.data_ptr(),
-            query,
-            query + q_rotary_offset if q_rope is None else q_rope.data_ptr(),
-            0 if q_scale is None else q_scale.data_ptr(),
-            out.data_ptr(),
-            0 if lse is None else lse.data_ptr(),
-            partials.data_ptr(),
-            scratch.counters(device, stream),
-            softmax_scale,
-            shapes,
-        )
+        counters, partials = scratch.counters(device, stream), driver.allocate(partial_bytes, device, stream)
+        try:
+            kernel.launch(
+                blocks,
+                stream,
+                packing,
+                0 if indptr is None else indptr.data_ptr(),
+                0 if lengths is None else lengths.data_ptr(),
+                0 if indices is None else indices.data_ptr(),
+                0 if q_indptr is None else q_indptr.data_ptr(),
+                data.data_ptr(),
+                0 if rope is None else rope.data_ptr(),
+                0 if scales is None else scales.data_ptr(),
+                query,
+                query + q_rotary_offset if q_rope is None else q_rope.data_ptr(),
+                0 if q_scale is None else q_scale.data_ptr(),
+                out.data_ptr(),
+                0 if lse is None else lse.data_ptr(),
+                partials,
+                counters,
+                softmax_scale,
+                shapes,
+            )
+        finally:
+            driver.free(partials)
 
-    return Launcher(launch, 4 * (floats + scratch.counter_words(device)))
+    return Launcher(launch, partial_bytes + 4 * scratch.counter_words(device))

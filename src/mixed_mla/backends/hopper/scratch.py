@@ -13,13 +13,13 @@ COUNTER_WORDS = 8  # COUNTER_STRIDE in csrc/partials.cuh
 _counters: dict[tuple[torch.device, int, bool], tuple[int, Tensor, int]] = {}
 
 
-def partial_floats(grid: Grid) -> int:
-    """Two partials for each block, with their LSEs. They come from torch's allocator at each call."""
-    return 2 * grid.blocks * grid.shape.rows * (LATENT + 1)
+def partial_bytes(grid: Grid) -> int:
+    """Two of csrc/partials.cuh's `Partial` for each block. They come from torch's allocator at each call."""
+    return 2 * grid.blocks * grid.shape.rows * (2 * LATENT + 64)
 
 
 def counter_words(device: torch.device) -> int:
-    return (1 + 2 * driver.sm_count(device)) * COUNTER_WORDS + 65536
+    return (1 + driver.sm_count(device)) * COUNTER_WORDS + 65536
 
 
 def counters(device: torch.device, stream: int) -> int:

@@ -8,7 +8,7 @@ from ...formats import FORMATS
 from ...spec import Spec
 from .jit import Variant
 
-THREADS = 384  # two warpgroups compute, one copies
+THREADS = 512  # three warpgroups compute, one copies
 ROWS = (16, 32, 64)  # query rows that a block can take: the N of wgmma
 MODES = {
     "ragged": "CONTIGUOUS",
@@ -17,11 +17,10 @@ MODES = {
     "page_list_last": "PAGES",
     "sparse": "SLOTS",
 }
-SM_SHARED_BYTES, RESERVED_BYTES = 228 << 10, 1 << 10  # the driver reserves some for each block
+SHARED_BYTES = 227 << 10  # all that a block can have
 MAX_CREW = 32  # blocks: 128 heads of 16 queries in one pass
 MERGE = Variant("merge")
 EXTRA: dict = {}
-TWO = False
 
 
 def _up(count: int, size: int) -> int:
@@ -44,16 +43,8 @@ class Shape(NamedTuple):
     rows: int
 
     @property
-    def blocks_per_sm(self) -> int:
-        return 2 if TWO and self.format == "mxfp4" and self.rows == 16 else 1
-
-    @property
-    def shared_bytes(self) -> int:
-        return SM_SHARED_BYTES // self.blocks_per_sm - RESERVED_BYTES
-
-    @property
     def variant(self) -> Variant:
-        sizes = ("ROWS", self.rows), ("BLOCKS_PER_SM", self.blocks_per_sm), ("SHARED_BYTES", self.shared_bytes)
+        sizes = ("ROWS", self.rows), ("SHARED_BYTES", SHARED_BYTES - 64 * ("TRACE" in EXTRA))
         return Variant("decode", (_format(self.format), ("MODE", self.mode), *sizes, *EXTRA.items()))
 
 
@@ -93,9 +84,8 @@ def plan(spec: Spec, sms: int) -> Grid:
     rows = q_len * spec.heads
     block_rows = next((size for size in ROWS if size >= rows), ROWS[-1])
     shape = Shape(spec.pool.format.name, MODES[spec.layout.kind], block_rows)
-    blocks = sms * shape.blocks_per_sm
     needed = _up(rows, block_rows)
-    crew = _up(needed, _up(needed, min(MAX_CREW, blocks)))
-    workers = blocks // crew
+    crew = _up(needed, _up(needed, min(MAX_CREW, sms)))
+    workers = sms // crew
     team = 1 if spec.batch_invariant else max(workers // requests, 1)
     return Grid(shape, requests, crew, workers, team, _up(requests, workers))

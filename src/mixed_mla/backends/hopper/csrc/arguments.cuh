@@ -1,10 +1,17 @@
-// What a decode launch is told. The kernel is compiled with FORMAT, ROWS, MODE and BLOCKS_PER_SM defined.
+// What a decode launch is told. The kernel is compiled with FORMAT, MODE, ROWS and SHARED_BYTES defined.
 #pragma once
 #include "base.cuh"
 
 enum Mode { CONTIGUOUS, PAGES, SLOTS };  // how tokens are found: Ragged; Paged and PageList; Sparse
 constexpr int TILE = 64;                 // tokens: the M of wgmma
-constexpr int CONSUMERS = 256, PRODUCERS = 128, THREADS = CONSUMERS + PRODUCERS;
+
+// A block's warpgroups form a pipeline. The producer copies tiles. The scorers take them in turn, and make
+// probabilities. The accumulators weigh the values by those, and share the columns. Few rows leave most of the
+// work in decoding, which is the scorers'; many fill the accumulators' registers.
+#ifndef SCORERS
+constexpr int SCORERS = ROWS == 64 ? 1 : 2, ACCUMULATORS = 3 - SCORERS;
+#endif
+constexpr int WARPGROUP = 128, CONSUMERS = (SCORERS + ACCUMULATORS) * WARPGROUP, THREADS = CONSUMERS + WARPGROUP;
 
 struct IndexTensor {
   i64 strides[3];  // bytes
@@ -30,6 +37,7 @@ struct Shapes {
   int slots, pages;
   int list_length;  // entries in a row of a page table or of Sparse's indices, or in all of a page list
   int last_page;    // whether `lengths` counts only the tokens of the last page
+  int in_bulk;      // whether a whole tile is one run of bytes, and so are its scales
   int rope_apart, causal, invariant;
   Type q_type, out_type;
   int team, each;  // see Schedule
@@ -43,14 +51,14 @@ struct Arguments {
   const float* q_scale;
   u8* out;
   float* lse;
-  float* scratch;  // partials, then their LSEs
-  u32* counters;   // zero before and after
+  u8* partials;
+  u32* counters;  // zero before and after
   float softmax_scale;
   Shapes shapes;
 };
 
 #ifdef TRACE
-#define MARK(t, i) if (threadIdx.x == t) { u64* at_ = (u64*)(dynamic_shared() + SHARED_BYTES - 128) + i; if (i == 0 || i > 7 || *at_ == 0) *at_ = clock64(); }
+#define MARK(i, when) if (threadIdx.x % 128 == 0 && (when)) ((u32*)(dynamic_shared() + SHARED_BYTES))[i] = clock();
 #else
-#define MARK(t, i)
+#define MARK(i, when)
 #endif

@@ -17,8 +17,7 @@ constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f;
 
 enum Type : int { BF16, FP16, FP32, E4M3, E4M3_FNUZ };  // as in arguments.py
 
-DEVICE u32 thread() { return threadIdx.x; }
-DEVICE u32 lane() { return thread() % 32; }
+DEVICE u32 lane() { return threadIdx.x % 32; }
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }  // tells the compiler that a warp agrees on x
 DEVICE float power_of_two(int exponent) { return __uint_as_float((exponent + 127) << 23); }
 DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }

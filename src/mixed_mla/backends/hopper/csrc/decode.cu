@@ -3,71 +3,126 @@
 #include "producer.cuh"
 #include "query.cuh"
 
-// Registers of a thread. Together they are what the launch bounds give the block.
-constexpr int CONSUMER_REGISTERS = BLOCKS_PER_SM == 2 ? 96 : 224, PRODUCER_REGISTERS = BLOCKS_PER_SM == 2 ? 48 : 56;
-constexpr bool TRADES_REGISTERS = BLOCKS_PER_SM == 2 || ROWS == 64;
+// Registers of a thread. The warpgroups trade those that the launch gave them.
+constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
+#ifndef PRODUCER_REGISTERS
+constexpr int PRODUCER_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 80 : 56, SCORER_REGISTERS = ROWS == 64 ? 120 : 128,
+              ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 176 : 168;
+#endif
+static_assert(PRODUCER_REGISTERS + SCORERS * SCORER_REGISTERS + ACCUMULATORS * ACCUMULATOR_REGISTERS <=
+              THREADS / WARPGROUP * LAUNCH_REGISTERS);
 
-DEVICE void consume(const Arguments& args, Shared& shared) {
-  if (threadIdx.x == 0) increment_wrapping(started(args), gridDim.x - 1);
-  float unit = Format::unit(args.scales);
-  float scale = unit * (args.q_scale ? __ldg(args.q_scale) : 1) * args.softmax_scale * LOG2_E;
+template <int COUNT> DEVICE void keep_registers() {
+  if constexpr (COUNT < LAUNCH_REGISTERS) give_registers<COUNT>();
+  if constexpr (COUNT > LAUNCH_REGISTERS) take_registers<COUNT>();
+}
+
+DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
   TileTurn tile;
-  QueryTurn query;
-  ROLLED for (u32 count = 0;; ++count, query.next()) {
-    shared.query_ring.wait_full(query);
-    const Split& split = shared.splits[count % 4];
+  HandoffTurn turn, last_turn;
+  u32 skip = scorer();  // tiles before this scorer's next
+  ROLLED for (SplitTurn split_turn;; split_turn.next()) {
+    shared.split_ring.wait_full(split_turn);
+    const Split& split = shared.splits[split_turn.stage];
     if (uniform(split.workers) == 0) break;
-    MARK(0, 4);
-    prepare_query(args, scale, shared.q[query.stage], shared);
-    MARK(0, 5);
-    State state;
-    UNROLL for (int r = 0; r < OWN_ROWS; ++r) state.shifts[r] = NO_SHIFT;
+    load_query(args, split, scale, shared);
+    MARK(5, threadIdx.x == 0 && split_turn.stage == 0);
     int length = uniform(max(split.tokens, 1)), seen = uniform(split.seen);
-    ROLLED for (int done = 0; done < length; done += TILE, tile.next()) {
-      shared.tile_ring.wait_full(tile);
-      MARK(0, 6);
+    Softmax softmax;
+    ROLLED for (int done = 0; done < length; done += TILE, tile.next(), last_turn = turn, turn.next()) {
+      if (SCORERS > 1 && skip--) continue;
+      skip = SCORERS - 1;
+      Handoff& handoff = shared.handoffs[turn.stage];
       Tokens tokens;
-      float scores[SCORES];
-      score(scores, tokens, shared.q[query.stage], shared, tile.stage);
+      float scores[RESULTS];
+      shared.tile_ring.wait_full(tile);
+      MARK(6, done == 0 && split_turn.stage == 0);
+      if (FAMILY == MXFP4) shared.handoff_ring.wait_empty(turn);
+      score(scores, tokens, shared, tile.stage, handoff);
+      MARK(7, done == 0 && split_turn.stage == 0);
       if (FAMILY == MXFP4) shared.tile_ring.release(tile);
-      if (done + TILE >= length) shared.query_ring.release(query);
+      else shared.handoff_ring.wait_empty(turn);
       if (seen < min(done + TILE, length)) mask_causal(scores, args.shapes, split.first_row, seen - done);
-      update_softmax(state, scores, tokens, done == 0, shared);
-      accumulate(state, shared.tiles[tile.stage], shared);
-      if (FAMILY != MXFP4) shared.tile_ring.release(tile);
-      MARK(0, 7);
+      if (done == 0) softmax.start();
+      else shared.handoff_ring.wait_full(last_turn), softmax.take_over(shared.handoffs[last_turn.stage], shared);
+      softmax.update(scores, tokens, done == 0, handoff);
+      softmax.hand_over(handoff, shared);
+      if (done + TILE >= length) softmax.conclude(handoff);
+      shared.handoff_ring.publish(turn);
+      MARK(8, done + TILE >= length);
     }
-    MARK(0, 8);
-    finish(args, split, state, unit, shared);
+    shared.split_ring.release(split_turn);
+    sync(ALL_SCORERS, SCORERS * WARPGROUP);  // all are done with the query
   }
-  merge(args, shared);
-  MARK(0, 12);
+  if (SCORERS > 1 && warpgroup() < 2) merge<false>(args, shared);
 #ifdef TRACE
-  if (threadIdx.x == 0) for (int i = 0; i < 16; ++i) ((u64*)args.counters)[8192 + blockIdx.x * 16 + i] = ((u64*)(dynamic_shared() + SHARED_BYTES - 128))[i];
+  MARK(13, threadIdx.x == 0);
+  __syncwarp();
+  if (threadIdx.x < 16) args.counters[16384 + blockIdx.x * 16 + threadIdx.x] = ((u32*)(dynamic_shared() + SHARED_BYTES))[threadIdx.x];
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) decode(const __grid_constant__ Arguments args) {
-  Shared& shared = *(Shared*)dynamic_shared();
-  MARK(0, 0);
-#ifdef TRACE
-  if (threadIdx.x > 0 && threadIdx.x < 15) ((u64*)(dynamic_shared() + SHARED_BYTES - 128))[threadIdx.x] = 0;
-  if (threadIdx.x == 15) { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); ((u64*)(dynamic_shared() + SHARED_BYTES - 128))[15] = t; }
+DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) {
+  TileTurn tile;
+  HandoffTurn turn;
+  ROLLED for (SplitTurn split_turn;; split_turn.next()) {
+    shared.split_ring.wait_full(split_turn);
+    const Split& split = shared.splits[split_turn.stage];
+    if (uniform(split.workers) == 0) break;
+#ifndef NO_END_PREFETCH
+    if (in_warpgroup() == 0) {  // so that the end of the split finds their pages' addresses translated
+      Partials partials(args, split);
+      prefetch(partials.counter), prefetch(partials.all), prefetch(place_of(args, split, 0, 0, 0, 0));
+    }
 #endif
-  // The last warps are the least likely to have requests to survey.
-  if (threadIdx.x == THREADS - 32) shared.tile_ring.init();
-  if (threadIdx.x == THREADS - 64) {
-    shared.query_ring.init();
-    shared.duties[0] = shared.duties[1] = NO_DUTY;
+    Output out = {};
+    ROLLED for (int left = uniform(split.tokens);; left -= TILE, turn.next()) {
+      shared.handoff_ring.wait_full(turn);
+      accumulate(out, shared.tiles[tile.stage], shared.handoffs[turn.stage]);
+      if (FAMILY != MXFP4) shared.tile_ring.release(tile), tile.next();
+      if (left <= TILE) break;
+      shared.handoff_ring.release(turn);
+    }
+    MARK(9, true);
+    finish(args, split, out, unit, shared.handoffs[turn.stage], shared);
+    shared.handoff_ring.release(turn), turn.next();
+    shared.split_ring.release(split_turn);
   }
+  merge<true>(args, shared);
+}
+
+// What the consumers do while the producer finds the first split. The first warps have the requests to survey.
+DEVICE void prepare(const Arguments& args, Shared& shared) {
+  const Shapes& shapes = args.shapes;
+  shared.init();
+  if (threadIdx.x == 64) increment_wrapping(started(args), gridDim.x - 1);
+#ifndef NO_DATA_PREFETCH
+  if (threadIdx.x == 32 && shapes.pages) {
+    u32 page = u64(shapes.pages) * blockIdx.x / 132;
+    prefetch(args.data + shapes.data(page, 0));
+    if (FAMILY == MXFP4) prefetch(args.scales + shapes.scales(page, 0));
+  }
+#endif
+#ifndef NO_Q_PREFETCH
+  if (warpgroup() == 1 && MODE != SLOTS)  // the query that this block has if teams stand
+    prefetch_query(args, {int(Schedule(shapes, 1).next), 0, 0, min(int(shapes.q_len * shapes.heads.value), ROWS)});
+#endif
   shared.survey.take(args);
-  __syncthreads();
-  MARK(0, 1);
-  if (uniform(threadIdx.x / 128) == CONSUMERS / 128) {
-    if (TRADES_REGISTERS) give_registers<PRODUCER_REGISTERS>();
-    produce(args, shared);
-  } else {
-    if (TRADES_REGISTERS) take_registers<CONSUMER_REGISTERS>();
-    consume(args, shared);
-  }
+  MARK(1, threadIdx.x == 0);
+  sync(WHOLE_BLOCK, THREADS);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Arguments args) {
+  Shared& shared = *(Shared*)dynamic_shared();
+  MARK(0, threadIdx.x == 0);
+#ifdef TRACE
+  if (threadIdx.x == 0) { u32 t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)); ((u32*)(dynamic_shared() + SHARED_BYTES))[15] = t; }
+#endif
+  u32 role = warpgroup();
+  if (role == CONSUMERS / WARPGROUP) return keep_registers<PRODUCER_REGISTERS>(), produce(args, shared);
+  float unit = Format::unit(args.scales), q_unit = args.q_scale ? __ldg(args.q_scale) : 1;
+  prepare(args, shared);
+  pin(unit), pin(q_unit);  // nothing waited for them until now
+  if (role - FIRST_SCORER < SCORERS) keep_registers<SCORER_REGISTERS>(), score_tiles(args, unit * q_unit * args.softmax_scale * LOG2_E, shared);
+  else keep_registers<ACCUMULATOR_REGISTERS>(), accumulate_tiles(args, unit, shared);
 }

@@ -1,55 +1,71 @@
 // The end of a split: the output if the request is this worker's alone, and a partial if not.
 #pragma once
 #include "partials.cuh"
-#include "values.cuh"
 
-// Two neighbouring columns of the thread's row r, among those of state.out[m]; in_sixteen() is the first.
-DEVICE u32 in_sixteen() { return FAMILY == PLAIN ? quad() % 2 * 8 + quad() / 2 * 2 : 2 * quad(); }
-DEVICE float2 neighbours(const State& state, int m, int r, float gain) {
-  float first = state.out[m][r / 2 * 4 + r % 2] * gain, second = state.out[m][r / 2 * 4 + r % 2 + 2] * gain;
-  if (FAMILY != PLAIN) return {first, second};
-  float other = __shfl_xor_sync(~0u, quad() % 2 ? first : second, 4);
-  return quad() % 2 ? float2{other, second} : float2{first, other};
+DEVICE float sum_of(const Handoff& handoff, u32 row) {
+  float4 all = handoff.per_warp[row];
+  return (all.x + all.y) + (all.z + all.w);
+}
+DEVICE float lse_of(const Handoff& handoff, u32 row) { return handoff.shifts[row] + __log2f(sum_of(handoff, row)); }
+
+// The cell of the thread's row r.
+DEVICE void pack_cell(u32 (&pairs)[4], const float (&side)[4][RESULTS], int r, float factor, bool fp16) {
+  UNROLL for (int m = 0; m < 4; ++m) {
+    const float* x = side[m] + r / 2 * 4 + r % 2;
+    pairs[m] = pack(fp16, x[0] * factor, x[2] * factor);
+    if (FAMILY == PLAIN) pairs[m] = permute(pairs[m], __shfl_xor_sync(~0u, pairs[m], 4), quad() % 2 ? 0x3276 : 0x5410);
+  }
 }
 
-DEVICE void finish(const Arguments& args, const Split& split, const State& state, float unit, Shared& shared) {
-  bool alone = split.workers == 1;
-  u32 unstarted = thread() == 0 && !alone ? load_relaxed(started(args)) : 0;
-  over_tokens(state.sums, shared, [](float a, float b) { return a + b; });
-  auto sum_of = [&](u32 row) {
-    float4 all = shared.per_warp[row];
-    return (all.x + all.y) + (all.z + all.w);
-  };
-  auto for_pairs = [&](auto place, auto store) {
-    UNROLL for (int r = 0; r < ROWS / 4; ++r) {
-      float sum = sum_of(row(r)), gain = sum == 0 ? 0 : __fdividef(unit, sum);
-      auto to = place(row(r)) + in_sixteen();
-      UNROLL for (int m = 0; m < 4; ++m) {
-        float2 x = neighbours(state, m, r, gain);
-        if (row(r) < split.rows) store(to + first_column(m), x);
-      }
+DEVICE void store_output(const Arguments& args, const Split& split, const Output& out, const Handoff& handoff) {
+  UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+    u16* place = place_of(args, split, row(r), side(0), warp(), quad());
+    UNROLL for (int own = 0; own < SIDES; ++own) {
+      u32 pairs[4];
+      pack_cell(pairs, out[own], r, 1, args.shapes.out_type == FP16);
+      if (row(r) < split.rows) store_cell(place + first_column(own, 0, 0), pairs);
     }
-  };
-  auto for_lses = [&](auto store) {
-    UNROLL for (int r = 0; r < OWN_ROWS; ++r)
-      if (thread() % 128 < 4 && own_row(r) < split.rows) store(own_row(r), state.shifts[r] + __log2f(sum_of(own_row(r))));
-  };
-  if (alone) {
-    for_pairs([&](u32 row) { return (u16*)(args.out + split.offset(args.shapes, args.shapes.out, row)); },
-              [&](u16* to, float2 x) { *(u32*)to = pack(args.shapes.out_type == FP16, x.x, x.y); });
-    if (args.lse) for_lses([&](u32 row, float lse) { store_lse(args, split, row, lse); });
-    return;
   }
+  u32 row = threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
+  if (args.lse && row < split.rows) store_lse(args, split, row, lse_of(handoff, row));
+}
+
+// A warp's unit brings its largest value to 2^15 at most, so fp16 keeps 11 bits of all within 2^-24 of that.
+DEVICE void store_partial(Partial& partial, u32 rows, const Output& out, const Handoff& handoff) {
+  float top = 0;
+  UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+    float bound = 0;  // sums are quicker than maxima; fmaxf then passes over a row of NaN
+    UNROLL for (int i = 0; i < 8 * SIDES; ++i) bound += fabsf(out[i / 8][i / 2 % 4][r / 2 * 4 + r % 2 + i % 2 * 2]);
+    top = fmaxf(top, bound);
+  }
+  int exponent = max(int(__reduce_max_sync(~0u, __float_as_uint(top)) >> 23) - 127 - 14, -126);
+  UNROLL for (int own = 0; own < SIDES; ++own) {
+    u32 eight = 4 * side(own) + warp();
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+      u32 pairs[4];
+      pack_cell(pairs, out[own], r, power_of_two(-exponent), true);
+      if (row(r) < rows) partial.cells[row(r) * ROW_CELLS + 8 * eight + quad()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+  }
+  UNROLL for (u32 first = 0; first < ROWS; first += 32) {
+    float2 weight = {lse_of(handoff, (first + lane()) % ROWS), power_of_two(exponent)};
+    UNROLL for (int own = 0; own < SIDES; ++own)
+      if (lane() < ROWS) partial.weights[4 * side(own) + warp()][first + lane()] = weight;
+  }
+}
+
+DEVICE void finish(const Arguments& args, const Split& split, Output& out, float unit, const Handoff& handoff, Shared& shared) {
+  bool alone = uniform(split.workers) == 1, leader = threadIdx.x == FIRST_ACCUMULATOR * WARPGROUP;
+  u32 unstarted = leader && !alone ? load_relaxed(started(args)) : 0;
+  UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+    float sum = sum_of(handoff, row(r));
+    scale_row(out, r, sum == 0 ? 0 : __fdividef(unit, sum));
+  }
+  if (alone) return store_output(args, split, out, handoff);
   Partials partials(args, split);
-  u32 first_row = Partials::index(split.rank) * ROWS;
-  for_pairs([&](u32 row) { return partials.values + (first_row + row) * LATENT; },
-            [](float* to, float2 x) { *(float2*)to = x; });
-  for_lses([&](u32 row, float lse) { partials.lses[first_row + row] = lse; });
-  sync_consumers();
-  MARK(0, 9);
-  if (thread() == 0) {
-    shared.unmerged[split.rank == 0] = split;
-    shared.duties[split.rank == 0] = arrive(partials.counter, split.workers, unstarted == 0);
-  }
-  MARK(0, 10);
+  store_partial(partials.all[Partials::index(split.rank)], split.rows, out, handoff);
+  sync(ALL_ACCUMULATORS, ACCUMULATORS * WARPGROUP);
+  MARK(10, true);
+  if (leader) shared.duties[split.rank == 0] = arrive(partials.counter, split.workers, unstarted == 0);
+  MARK(11, leader);
 }

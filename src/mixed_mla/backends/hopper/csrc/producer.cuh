@@ -1,24 +1,19 @@
-// The last warpgroup of a block. It follows the schedule and copies each split's query and tiles into shared
+// The last warpgroup of a block. It follows the schedule, announces each split and copies its tiles into shared
 // memory, as far ahead as the rings allow. What is not there becomes zeros, so unused memory is never read.
 //
-// Eight lanes copy a 128-byte line of one row; a thread has a part in rows group(), group() + 16 and so on.
+// Eight lanes copy a 128-byte line of one token; a thread has a part in tokens group(), group() + 16 and so on.
 #pragma once
 #include "shared.cuh"
 
-DEVICE u32 group() { return threadIdx.x % PRODUCERS / 8; }
+DEVICE u32 group() { return threadIdx.x % WARPGROUP / 8; }
 DEVICE u32 in_group() { return threadIdx.x % 8; }
 
-DEVICE void copy_query(const Arguments& args, const Split& split, u8* to) {
+// Any warpgroup may call this.
+DEVICE void prefetch_query(const Arguments& args, const Split& split) {
   const Shapes& shapes = args.shapes;
-  bool bytes = shapes.q_type >= E4M3;  // then a row fills only the first 4.5 panels
-  ROLLED for (u32 row = group(); row < ROWS; row += 16) {
-    u32 real = row < split.rows ? 16 : 0, own = real ? row : 0;
-    const u8* latent = args.q + split.offset(shapes, shapes.q, own) + 16 * in_group();
-    const u8* rotary = args.q_rope + split.offset(shapes, shapes.q_rope, own) + 16 * in_group();
-    u8* line = to + QueryPanels::offset(row, 0, in_group());
-    UNROLL for (int i = 0; i < 8; ++i)
-      if (i < 4 || !bytes) copy16(line + i * QueryPanels::PANEL_BYTES, latent + 128 * i, real);
-    if (!bytes || in_group() < 4) copy16(line + (bytes ? 4 : 8) * QueryPanels::PANEL_BYTES, rotary, real);
+  ROLLED for (u32 row = group(); row < split.rows; row += 16) {
+    prefetch(args.q + split.offset(shapes, shapes.q, row) + (shapes.q_type >= E4M3 ? 64 : 128) * in_group());
+    prefetch(args.q_rope + split.offset(shapes, shapes.q_rope, row));
   }
 }
 
@@ -65,7 +60,8 @@ DEVICE u32 copy_scales(const u8* row, bool real, u8* to) {
   return start;
 }
 
-DEVICE void copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Shared& shared, u32 stage) {
+// Returns the mark of the Finder's token.
+DEVICE u32 copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Shared& shared, u32 stage) {
   constexpr int LATENT_CHUNKS = Format::CHUNKS - Format::ROTARY_CHUNKS;
   constexpr int LINES = FAMILY == FP8_BLOCK ? 6 : (Format::CHUNKS + 7) / 8;  // that a token can touch
   const Shapes& shapes = args.shapes;
@@ -95,32 +91,58 @@ DEVICE void copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Sh
   if (FAMILY == MXFP4)
     mark |= copy_scales(args.scales + shapes.scales(page, in_page), !mark,
                         shared.scale_rows[stage] + Finder::token() * SCALE_ROW_BYTES);
-  if (in_group() < 4) shared.marks[stage][Finder::token()] = mark;
+  return mark;
 }
 
+// MXFP4 is bound by instructions, and this takes the fewest. The first thread has the first token.
+DEVICE u32 copy_run(const Arguments& args, u32 page, u32 in_page, Shared& shared, u32 stage) {
+  const Shapes& shapes = args.shapes;
+  const u8* scales = args.scales + shapes.scales(page, in_page);
+  u32 stride = shapes.scales.slot, start = (u32(u64(scales)) - Finder::token() * stride) % 16;
+  if (threadIdx.x == CONSUMERS) {
+    u32 span = start + (TILE - 1) * stride + 18, whole = span & ~15;
+    copy_in_bulk(shared.tiles[stage], args.data + shapes.data(page, in_page), TILE_BYTES, shared.tile_ring.full + stage);
+    copy_in_bulk(shared.scale_rows[stage], scales - start, whole, shared.tile_ring.full + stage);
+    if (span > whole) copy16(shared.scale_rows[stage] + whole, scales - start + whole, span - whole);
+  }
+  return (start + Finder::token() * stride) ^ Finder::token() * SCALE_ROW_BYTES;
+}
+
+// The first split is worked out while the consumers take the survey, and seldom has to be revised.
 DEVICE void produce(const Arguments& args, Shared& shared) {
+  Schedule schedule(args.shapes, args.shapes.team);
+  Work work = schedule.advance(args);
+  MARK(2, true);
+  sync(WHOLE_BLOCK, THREADS);
+  bool stands = !schedule.revise(args, shared.survey), first = true;
   TileTurn tile;
-  QueryTurn query;
-  u32 count = 0;
-  Schedule(args, shared.survey).for_each(args, [&](const Request& request, const Split& split, int from) {
-    Finder finder(args, request, from, split.tokens);
-    shared.query_ring.wait_empty(query);
-    copy_query(args, split, shared.q[query.stage]);
-    if (threadIdx.x == CONSUMERS) shared.splits[count % 4] = split;
-    shared.query_ring.fill(query);
-    query.next(), ++count;
-    MARK(CONSUMERS, 2);
-    ROLLED for (int left = max(split.tokens, 1); left > 0; left -= TILE) {
+  ROLLED for (SplitTurn turn;; turn.next(), stands = false) {
+    if (!stands) work = schedule.advance(args);
+    const Split& split = work.split;
+    shared.split_ring.wait_empty(turn);
+    if (threadIdx.x == THREADS - 1) {
+      shared.splits[turn.stage] = split;
+      if (split.workers > 1) shared.unmerged[split.rank == 0] = split;
+      barrier_arrive(shared.split_ring.full + turn.stage);
+    }
+    if (!split.workers) break;
+    MARK(3, first);
+    Finder finder(args, work.request, work.from, split.tokens);
+    if (!first) prefetch_query(args, split);
+    ROLLED for (int left = max(split.tokens, 1); left > 0; left -= TILE, tile.next()) {
       u32 page, in_page, mark = finder.next(args.shapes, page, in_page);
       shared.tile_ring.wait_empty(tile);
-      copy_tile(args, page, in_page, mark, shared, tile.stage);
-      shared.tile_ring.fill(tile);
-      tile.next();
-      MARK(CONSUMERS, 3);
+      bool run = FAMILY == MXFP4 && MODE != SLOTS && args.shapes.in_bulk && left >= TILE && uniform(mark) == 0;
+#ifdef NO_BULK
+      run = false;
+#endif
+      mark = run ? copy_run(args, page, in_page, shared, tile.stage) : copy_tile(args, page, in_page, mark, shared, tile.stage);
+      if (in_group() < 4) shared.marks[tile.stage][Finder::token()] = mark;
+      arrive_after_copies(shared.tile_ring.full + tile.stage);
+      shared.tile_ring.publish(tile);  // the marks
+      MARK(4, first);
+      first = false;
     }
-  });
-  shared.query_ring.wait_empty(query);
-  if (threadIdx.x == CONSUMERS) shared.splits[count % 4].workers = 0;
-  shared.query_ring.fill(query);
+  }
   wait_for_copies();
 }

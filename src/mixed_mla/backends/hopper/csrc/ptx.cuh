@@ -1,19 +1,15 @@
 // Every instruction that the kernels need beyond CUDA C++, behind a name.
 #pragma once
 
+#ifdef MOVING_SHARED
 DEVICE u8* dynamic_shared() {
   extern __shared__ __align__(1024) u8 bytes[];
   return bytes;
 }
+#else
+DEVICE u8* dynamic_shared() { return (u8*)__cvta_shared_to_generic(1024); }
+#endif
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
-
-// threadIdx.x, read anew, so that what depends on it is not kept in registers across loops.
-DEVICE u32 thread_afresh() {
-  u32 index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  __builtin_assume(index < 1024);
-  return index;
-}
 
 // Arithmetic.
 DEVICE float exp2_fast(float x) {
@@ -49,6 +45,17 @@ DEVICE u32 high_times(u32 x, u32 pair) {
       : "+r"(x) : "r"(pair));
   return x;
 }
+#ifdef DP2A
+DEVICE u32 high_half(u32 x) { asm("dp2a.lo.u32.u32 %0, %0, 256, 0;" : "+r"(x)); return x; }
+#else
+DEVICE u32 high_half(u32 x) { return x >> 16; }
+#endif
+#ifdef CVT
+DEVICE void e5m2_to_fp16(u32 four, u32& first, u32& second) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e5m2x2 %0, low; cvt.rn.f16x2.e5m2x2 %1, high;}"
+      : "=r"(first), "=r"(second) : "r"(four));
+}
+#endif
 DEVICE u32 max_halves(u32 a, u32 b) {
   asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -60,15 +67,14 @@ DEVICE u32 permute(u32 low, u32 high, u32 selector) {
   return low;
 }
 
-// Barriers among the first THREADS threads of a block.
-template <int THREADS> DEVICE void sync_first() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
-template <int THREADS> DEVICE bool any_of_first(bool mine) {
+// Numbered barriers, each among so many threads of a block.
+DEVICE void sync(int barrier, int threads) { asm volatile("barrier.sync.aligned %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+DEVICE bool sync_any(int barrier, int threads, bool mine) {
   u32 any;
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, 2, %2, p; selp.b32 %0, 1, 0, p;}"
-               : "=r"(any) : "r"(u32(mine)), "n"(THREADS) : "memory");
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; barrier.red.or.aligned.pred p, %2, %3, p; selp.b32 %0, 1, 0, p;}"
+               : "=r"(any) : "r"(u32(mine)), "r"(barrier), "r"(threads) : "memory");
   return any;
 }
-DEVICE void sync_warpgroup(int index) { asm volatile("bar.sync %0, 128;" ::"r"(3 + index) : "memory"); }
 // A warpgroup gives registers to the others of its block, or takes them.
 template <int KEPT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT)); }
 template <int OWNED> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(OWNED)); }
@@ -87,6 +93,12 @@ DEVICE void barrier_wait(u64* barrier, u32 parity) {
 // Fills 16 bytes: the first `real` of them from `from`, the others with zeros.
 DEVICE void copy16(void* to, const void* from, int real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real) : "memory");
+}
+// One thread copies many chunks. The barrier's phase does not end before they have landed.
+DEVICE void copy_in_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%3], %2;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
 }
 DEVICE void arrive_after_copies(u64* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
@@ -131,9 +143,9 @@ DEVICE void load_transposed(u32 (&r)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
 }
-DEVICE void store_transposed(void* row, u32 first, u32 second) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%2], {%0, %1};"
-               ::"r"(first), "r"(second), "r"(shared_address(row)) : "memory");
+DEVICE void store_transposed(void* row, const u32 (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
+               ::"r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(row)) : "memory");
 }
 
 // d[64 x N] = a[64 x 16] @ b[16 x N], plus d if `add`; N is twice d's length. A warp holds 16 rows:
@@ -174,8 +186,9 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int PENDING> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
-// Keeps the compiler from moving a register's reads and writes across a wgmma fence or wait.
+// Keeps the compiler from moving a register's reads and writes across a fence, a wait or a barrier.
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)); }
+template <class T> DEVICE void pin(T*& x) { asm volatile("" : "+l"(x)); }
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)); }
 template <class T, int N> DEVICE void pin(T (&xs)[N]) {
   UNROLL for (int i = 0; i < N; ++i) pin(xs[i]);

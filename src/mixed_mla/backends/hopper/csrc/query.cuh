@@ -1,4 +1,4 @@
-// Turns a query, as it was copied, into wgmma's operand: in the tokens' type, and in the order in which they decode.
+// The scorers load a split's query as wgmma's operand: in the tokens' type, and in the order in which they decode.
 #pragma once
 #include "consumer.cuh"
 
@@ -10,7 +10,7 @@ struct Place {
     bool rotary = unit >= LATENT / 4;
     if (FAMILY == PLAIN || (FAMILY == FP8_BLOCK && rotary)) chunk = unit / 2, word = unit % 2 * 2, distance = 1;
     else if (FAMILY != MXFP4) chunk = unit / 4 * 2, word = unit % 4, distance = 0;
-    else if (rotary) chunk = 64 + unit / 8 % 2 * 4 + unit % 2 * 2, word = unit / 2 % 4, distance = 0;
+    else if (rotary) chunk = 64 + unit % 4 * 2, word = unit / 4 % 4, distance = 0;
     else chunk = unit / 64 * 32 + unit / 16 % 2 * 16 + unit % 8 * 2, word = unit / 8 % 2 + unit / 32 % 2 * 2, distance = 0;
   }
 };
@@ -45,6 +45,9 @@ DEVICE float convert_row(Type type, u8* q, u32 row) {
       pair = pack(FAMILY != FP8_BLOCK || i < 16, unpack(false, pair, 0) * gain, unpack(false, pair, 1) * gain);
     }
   }
+#ifdef KEYS_IMAD
+  if (FAMILY == MXFP4) UNROLL for (int i = 0; i < 9; ++i) { u32 a = pairs[i][0], b = pairs[i][1]; pairs[i][0] = permute(a, b, 0x5410), pairs[i][1] = permute(a, b, 0x7632); }
+#endif
   __syncwarp();  // all have read the row
   UNROLL for (int i = 0; i < 9; ++i) {
     Place place(16 * i + part);
@@ -54,11 +57,29 @@ DEVICE float convert_row(Type type, u8* q, u32 row) {
   return power_of_two(exponent);
 }
 
-DEVICE void prepare_query(const Arguments& args, float scale, u8* q, Shared& shared) {
-  ROLLED for (u32 row = thread() / 16; row < ROWS; row += CONSUMERS / 16) {
-    float gain = FAMILY == PLAIN && args.shapes.q_type < E4M3 ? 1 : convert_row(args.shapes.q_type, q, row);
+// The same 16 lanes. A row that is not there becomes zeros, and one of fp8 fills the first 4.5 panels.
+DEVICE void copy_row(const Arguments& args, const Split& split, u8* q, u32 row) {
+  const Shapes& shapes = args.shapes;
+  bool bytes = shapes.q_type >= E4M3;
+  u32 part = lane() % 16, real = row < split.rows ? 16 : 0, own = real ? row : 0;
+  const u8* latent = args.q + split.offset(shapes, shapes.q, own) + 16 * part;
+  const u8* rotary = args.q_rope + split.offset(shapes, shapes.q_rope, own) + 16 * part;
+  u8* to = q + QueryPanels::offset(row, part / 8, part % 8);
+  UNROLL for (int i = 0; i < 4; ++i)
+    if (i < 2 || !bytes) copy16(to + 2 * i * QueryPanels::PANEL_BYTES, latent + 256 * i, real);
+  if (part < (bytes ? 4 : 8)) copy16(to + (bytes ? 4 : 8) * QueryPanels::PANEL_BYTES, rotary, real);
+}
+
+DEVICE void load_query(const Arguments& args, const Split& split, float scale, Shared& shared) {
+  constexpr int AT_ONCE = SCORERS * WARPGROUP / 16;
+  u32 first = threadIdx.x / 16 - FIRST_SCORER * WARPGROUP / 16;
+  ROLLED for (u32 row = first; row < ROWS; row += AT_ONCE) copy_row(args, split, shared.q, row);
+  wait_for_copies();
+  __syncwarp();
+  ROLLED for (u32 row = first; row < ROWS; row += AT_ONCE) {
+    float gain = FAMILY == PLAIN && args.shapes.q_type < E4M3 ? 1 : convert_row(args.shapes.q_type, shared.q, row);
     if (lane() % 16 == 0) shared.gains[row] = gain * scale;
   }
   async_fence();
-  sync_consumers();
+  sync(ALL_SCORERS, SCORERS * WARPGROUP);
 }

@@ -15,6 +15,7 @@ struct Request {
   int first, length;              // its first slot, or the first index of its pages
   bool bad;                       // a value was out of range: it gets one token, of NaN
 
+  Request() = default;
   DEVICE Request(const Arguments& args, int number) {
     const Shapes& shapes = args.shapes;
     entry = MODE == SLOTS ? shapes.lists.quotient(number) : number;
@@ -35,6 +36,10 @@ struct Request {
     if (MODE == PAGES && shapes.last_page) wanted = room == 0 ? 0 : given < 0 ? -1 : room - page + given;
     bad |= u64(wanted) > u64(room) || u64(wanted) > MAX_LENGTH;
     length = bad ? 1 : wanted;
+  }
+  DEVICE void share() {  // all lanes have read the same one
+    first_query = uniform(first_query), q_len = uniform(q_len), first = uniform(first);
+    length = uniform(bad ? -1 : length), bad = length < 0, length = bad ? 1 : length;
   }
   DEVICE u32 tiles() const { return (max(length, 1) + TILE - 1u) / TILE; }
   DEVICE u32 rows(const Shapes& shapes) const { return q_len * shapes.heads.value; }
@@ -69,12 +74,12 @@ DEVICE u32 steps_of(const Shapes& shapes, const Request& request) {
   return min(u64(request.passes(shapes)) * (OVERHEAD + request.tiles()), u64(TOO_MANY));
 }
 
-// Each warp of the block sums up a run of requests.
+// Each consumer warp sums up a run of requests.
 struct Survey {
-  static constexpr int WARPS = THREADS / 32;
+  static constexpr int WARPS = CONSUMERS / 32;
   u32 steps[WARPS], longest[WARPS];
 
-  static DEVICE u32 run(const Shapes& shapes) { return (shapes.requests + THREADS - 1u) / THREADS * 32; }
+  static DEVICE u32 run(const Shapes& shapes) { return (shapes.requests + CONSUMERS - 1u) / CONSUMERS * 32; }
   DEVICE void take(const Arguments& args) {
     u32 warp = threadIdx.x / 32, size = run(args.shapes), sum = 0, most = 0;
     ROLLED for (u32 i = warp * size + lane(); i < min((warp + 1) * size, u32(args.shapes.requests)); i += 32) {
@@ -96,34 +101,44 @@ DEVICE u32 running_sum(u32 x) {
   return x;
 }
 
-// Every producer warp works out the same one.
+struct Work {
+  Request request;
+  Split split;
+  int from;  // the split's first token
+};
+
+// Every producer warp works out the same one. It starts as that of teams, which needs no survey.
 struct Schedule {
   u32 worker;       // in teams, numbered so that a team's are neighbours
   u32 team, share;  // workers to a team, or 0 and a worker's steps on the line
   u32 next, end;    // requests
-  u32 at;           // the next pass's place on the line; in teams, the team's first worker
-
-  DEVICE Schedule(const Arguments& args, const Survey& survey) {
-    const Shapes& shapes = args.shapes;
-    u32 steps = lane() < Survey::WARPS ? survey.steps[lane()] : 0, total = __reduce_add_sync(~0u, steps);
-    u32 longest = __reduce_max_sync(~0u, lane() < Survey::WARPS ? survey.longest[lane()] : 0);
-    worker = shapes.crew.quotient(blockIdx.x);
-    share = shapes.workers.quotient(total + shapes.workers.value - 1);
-    bool balanced = u64(longest) * shapes.each <= u64(share + share / 16 + STRADDLE) * shapes.team;
-    if ((balanced && longest < TOO_MANY) || total >= TOO_MANY) join_team(shapes, total >= TOO_MANY ? 1 : shapes.team);
-    else join_line(args, steps, total);
-  }
+  u32 row;          // the first of the next pass
+  u32 at;           // that pass's place on the line; in teams, the team's first worker
 
   // In a small problem only the first ranks have work, so those go to the first blocks to start.
-  DEVICE void join_team(const Shapes& shapes, u32 size) {
-    u32 number = shapes.teams.remainder(worker), rank = shapes.teams.quotient(worker);
-    team = size, at = number * team, worker = at + rank;
+  DEVICE Schedule(const Shapes& shapes, u32 size) {
+    u32 place = shapes.crew.quotient(blockIdx.x), number = shapes.teams.remainder(place), rank = shapes.teams.quotient(place);
+    team = size, share = row = 0, at = number * team, worker = at + rank;
     next = number * shapes.each, end = rank < team ? min(next + shapes.each, u32(shapes.requests)) : 0;
   }
 
+  // Starts again in another way if the lengths call for it. Returns whether they did.
+  DEVICE bool revise(const Arguments& args, const Survey& survey) {
+    const Shapes& shapes = args.shapes;
+    u32 steps = lane() < Survey::WARPS ? survey.steps[lane()] : 0, total = __reduce_add_sync(~0u, steps);
+    u32 longest = __reduce_max_sync(~0u, lane() < Survey::WARPS ? survey.longest[lane()] : 0);
+    share = shapes.workers.quotient(total + shapes.workers.value - 1);
+    bool balanced = u64(longest) * shapes.each <= u64(share + share / 16 + STRADDLE) * shapes.team;
+    if (total >= TOO_MANY) *this = Schedule(shapes, 1);
+    else if (balanced && longest < TOO_MANY) return false;
+    else join_line(args, steps, total);
+    return true;
+  }
+
   DEVICE void join_line(const Arguments& args, u32 steps, u32 total) {
+    worker = args.shapes.crew.quotient(blockIdx.x);
     u32 begin = worker * share;
-    team = next = at = 0, end = begin < total ? args.shapes.requests : 0;
+    team = next = row = at = 0, end = begin < total ? args.shapes.requests : 0;
     // Lane by lane, `steps` is first that of the survey's runs, then that of requests. Pass over all that end
     // before this worker begins.
     ROLLED for (u32 size = Survey::run(args.shapes); end; size = 1) {
@@ -135,24 +150,26 @@ struct Schedule {
     }
   }
 
-  // Calls visit(request, split, the split's first token) for each of this block's splits.
-  template <class Visit> DEVICE void for_each(const Arguments& args, Visit visit) {
+  // The block's next split.
+  DEVICE Work advance(const Arguments& args) {
     const Shapes& shapes = args.shapes;
-    ROLLED for (; next < end && (team || at < (worker + 1) * share); ++next) {
+    while (next < end && (team || at < (worker + 1) * share)) {
       Request request(args, next);
-      u32 tiles = request.tiles(), rows = request.rows(shapes), member = shapes.crew.remainder(blockIdx.x);
-      ROLLED for (u32 row = 0; row < rows; row += shapes.crew.value * ROWS) {
-        // Worker w's tiles are those from w * size - start, for `size` of them.
-        u32 size = team ? (tiles + team - 1) / team : share, start = team ? at * size : at + OVERHEAD;
-        if (!team) at += OVERHEAD + tiles;
-        u32 first = team ? at : start / size, last = shapes.invariant ? first : first + (start - first * size + tiles - 1) / size;
-        int first_row = row + member * ROWS, before = worker * size - start;
-        if (worker < first || worker > last || u32(first_row) >= rows) continue;
-        int from = max(before, 0) * TILE, to = worker == last ? request.length : (before + size) * TILE;
-        int seen = shapes.causal && !request.bad ? request.length - min(request.q_len - 1, int(MAX_LENGTH)) - from : MAX_LENGTH;
-        visit(request, Split{request.entry, request.first_query, first_row, min(int(rows) - first_row, ROWS), to - from,
-                             seen, int(first), int(last - first + 1), int(worker - first)}, from);
-      }
+      request.share();
+      u32 tiles = request.tiles(), rows = request.rows(shapes), first_row = row + shapes.crew.remainder(blockIdx.x) * ROWS;
+      row += shapes.crew.value * ROWS;
+      if (row >= rows) row = 0, ++next;
+      // Worker w's tiles are those from w * size - start, for `size` of them.
+      u32 size = team ? (tiles + team - 1) / team : share, start = team ? at * size : at + OVERHEAD;
+      if (!team && rows) at += OVERHEAD + tiles;
+      u32 first = team ? at : start / size, last = shapes.invariant ? first : first + (start - first * size + tiles - 1) / size;
+      if (worker < first || worker > last || first_row >= rows) continue;
+      int before = worker * size - start, from = max(before, 0) * TILE, to = worker == last ? request.length : (before + size) * TILE;
+      int seen = shapes.causal && !request.bad ? request.length - min(request.q_len - 1, int(MAX_LENGTH)) - from : MAX_LENGTH;
+      Split split = {request.entry, request.first_query, int(first_row), min(int(rows - first_row), ROWS), to - from,
+                     seen, int(first), int(last - first + 1), int(worker - first)};
+      return {request, split, from};
     }
+    return {};
   }
 };

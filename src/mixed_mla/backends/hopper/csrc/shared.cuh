@@ -1,4 +1,4 @@
-// A block's shared memory, and the rings through which its producers hand work to its consumers.
+// A block's shared memory, and the rings through which its warpgroups hand work on.
 #pragma once
 #include "schedule.cuh"
 
@@ -6,18 +6,13 @@ using QueryPanels = Panels<ROWS>;
 constexpr int TILE_BYTES = TILE * Format::CHUNKS * 16;
 constexpr int SCALE_ROW_BYTES = 48;  // 18 bytes at any offset in a chunk
 
-// With two, the next split's query loads while this one's is in use.
-constexpr int QUERIES = ROWS == 16 && BLOCKS_PER_SM == 1 ? 2 : 1;
-// The warpgroups divide a tile's scores by columns, and exchange their sums. Where the tiles and the query
-// leave no room for that, they divide them by rows.
-constexpr bool SCORES_BY_ROWS = FAMILY == PLAIN && ROWS == 64;
+enum Barrier { WHOLE_BLOCK, ALL_SCORERS, ALL_ACCUMULATORS, BEFORE_MERGE, ONE_SCORER };  // the last plus its number
 
 template <int STAGES> struct Ring {
   u64 full[STAGES], empty[STAGES];
 
-  DEVICE void init() {
-    UNROLL for (int stage = 0; stage < STAGES; ++stage)
-      barrier_init(full + stage, PRODUCERS + PRODUCERS / 32), barrier_init(empty + stage, CONSUMERS / 32);
+  DEVICE void init(int to_fill, int to_empty) {  // arrivals
+    UNROLL for (int stage = 0; stage < STAGES; ++stage) barrier_init(full + stage, to_fill), barrier_init(empty + stage, to_empty);
   }
   struct Turn {
     u32 stage = 0, parity = 0;
@@ -27,43 +22,61 @@ template <int STAGES> struct Ring {
   };
   DEVICE void wait_empty(Turn turn) { barrier_wait(empty + turn.stage, turn.parity ^ 1); }
   DEVICE void wait_full(Turn turn) { barrier_wait(full + turn.stage, turn.parity); }
-  // Each producer arrives when its copies have landed, and each warp once more for its ordinary stores.
-  DEVICE void fill(Turn turn) {
-    arrive_after_copies(full + turn.stage);
+  DEVICE void publish(Turn turn) { arrive_as_warp(full + turn.stage); }
+  DEVICE void release(Turn turn) { arrive_as_warp(empty + turn.stage); }
+  static DEVICE void arrive_as_warp(u64* barrier) {
     __syncwarp();
-    if (lane() == 0) barrier_arrive(full + turn.stage);
+    if (lane() == 0) barrier_arrive(barrier);
   }
-  DEVICE void release(Turn turn) {
-    __syncwarp();
-    if (lane() == 0) barrier_arrive(empty + turn.stage);
-  }
+};
+
+// What a scorer makes of a tile, for the accumulators and for the scorer of the next tile.
+struct alignas(128) Handoff {
+  u8 p[TILE / 8][ROWS][16];                          // probabilities, as wgmma's B
+  u8 widened[FAMILY == MXFP4 ? TILE * LATENT : 16];  // e5m2
+  u16 ratios[4][FAMILY == FP8_BLOCK ? TILE : 2];     // fp16: a group's scale over its token's largest
+  float4 per_warp[ROWS];                             // after a split's last tile, the sums of the weights
+  float shifts[ROWS];                                // a weight is 2^(score - shift)
+  float decays[ROWS];                                // what all sums so far must shrink by,
+  int decayed;                                       // if they must
 };
 
 enum Duty { NO_DUTY, AWAIT_AND_MERGE_SLICE, MERGE_SLICE, MERGE_ALL };
 
+// One for each scorer and one for the accumulators, but where 16-bit tiles and their query leave no room.
+#ifndef HANDOFFS
+constexpr int HANDOFFS = FAMILY == PLAIN && ROWS == 64 ? 1 : SCORERS + 1;
+#endif
+constexpr int SPLITS = 4;
+
 template <int STAGES> struct SharedWith {
-  u8 q[QUERIES][QueryPanels::BYTES];
+  u8 q[QueryPanels::BYTES];
   u8 tiles[STAGES][TILE_BYTES];
-  u8 p[TILE / 8][ROWS][16];                          // probabilities, as wgmma's B
-  u8 widened[FAMILY == MXFP4 ? TILE * LATENT : 16];  // e5m2
+  Handoff handoffs[HANDOFFS];
   u8 scale_rows[STAGES][FAMILY == MXFP4 ? TILE * SCALE_ROW_BYTES : 16];
-  u16 ratios[4][FAMILY == FP8_BLOCK ? TILE : 2];  // fp16: a group's scale over its token's largest
-  float4 exchanged[ROWS / 16][SCORES_BY_ROWS ? 1 : CONSUMERS];
-  // Added to a token's scores: 0, -inf if it is not there, NaN if its page is bad. The lowest 4 bits of a 0,
-  // which add nothing, say where in its first chunk the token's row of scales starts.
+  // Added to a token's scores: 0, -inf if it is not there, NaN if its page is bad. The lowest 12 bits of a 0,
+  // which add nothing, are those in which the offset of the token's scales differs from token * SCALE_ROW_BYTES.
   u32 marks[STAGES][TILE];
-  float4 per_warp[ROWS];
-  float gains[ROWS];  // from a raw product to a base-2 score
-  float per_row[ROWS];
-  Split splits[4];    // a ring beside q's, but longer: a split outlives its query
+  float4 sums[ROWS / 16][SCORERS > 1 ? WARPGROUP : 1];  // each thread's, from scorer to scorer
+  float gains[ROWS];                                    // from a raw product to a base-2 score
+  Split splits[SPLITS];
   Split unmerged[2];  // a request that this block continued, and one that it started
   Duty duties[2];
   Survey survey;
+  Ring<SPLITS> split_ring;
   Ring<STAGES> tile_ring;
-  Ring<QUERIES> query_ring;
+  Ring<HANDOFFS> handoff_ring;
+
+  DEVICE void init() {  // by warps that seldom have requests to survey
+    if (threadIdx.x == CONSUMERS - 32) split_ring.init(1, CONSUMERS / 32), unmerged[0].workers = unmerged[1].workers = 0;
+    // Each producer thread arrives when its copies have landed, and each warp once more for its ordinary stores.
+    // MXFP4 is done with when it has been widened.
+    if (threadIdx.x == CONSUMERS - 64) tile_ring.init(WARPGROUP + 4, FAMILY == MXFP4 ? 4 : 4 * ACCUMULATORS);
+    if (threadIdx.x == CONSUMERS - 96) handoff_ring.init(4, 4 * ACCUMULATORS);
+  }
 };
 
-// As many tiles in flight as fit.
+// As many tiles as fit.
 #ifndef MAX_STAGES
 #define MAX_STAGES 6
 #endif
@@ -72,7 +85,9 @@ template <int STAGES = MAX_STAGES> constexpr int stages_that_fit() {
   else return stages_that_fit<STAGES - 1>();
 }
 constexpr int STAGES = stages_that_fit();
-static_assert(STAGES >= 2);
+// A scorer skips the others' turns. That must not take it a whole ring ahead, where a parity means the opposite.
+static_assert(STAGES >= 2 && STAGES >= SCORERS && HANDOFFS >= SCORERS);
 using Shared = SharedWith<STAGES>;
+using SplitTurn = Ring<SPLITS>::Turn;
 using TileTurn = Ring<STAGES>::Turn;
-using QueryTurn = Ring<QUERIES>::Turn;
+using HandoffTurn = Ring<HANDOFFS>::Turn;

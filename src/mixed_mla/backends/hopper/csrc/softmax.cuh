@@ -3,67 +3,88 @@
 #pragma once
 #include "consumer.cuh"
 
-// A new largest probability is set to 2^P_RESET, and may grow to P_LIMIT.
-constexpr float P_RESET = IN_FP16 ? 8 : 0, P_LIMIT = IN_FP16 ? 32768 : 128;
+// A new largest probability is set to 2^P_RESET, and may grow to 2^P_LIMIT.
+constexpr float P_RESET = IN_FP16 ? 8 : 0, P_LIMIT = P_RESET + 7;
 constexpr float NO_SHIFT = -3e38f;  // finite, so that a row which sees nothing subtracts no -inf from -inf
 
-// Leaves each warp's x, combined over its tokens, in shared.per_warp.
-template <class Combine> DEVICE void over_tokens(const float (&x)[OWN_ROWS], Shared& shared, Combine combine) {
-  UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
-    float all = x[r];
-    UNROLL for (int step = 4; step < 32; step *= 2) all = combine(all, __shfl_xor_sync(~0u, all, step));
-    if (quad() == 0) (&shared.per_warp[own_row(r)].x)[warp()] = all;
-  }
-  sync_consumers();
-}
+DEVICE int scorer() { return warpgroup() - FIRST_SCORER; }
 
-// Raises the shifts to this tile's maxima, and leaves what the sums so far must shrink by in shared.per_row.
-DEVICE void raise_shifts(State& state, const float (&scores)[SCORES], const Tokens& tokens, Shared& shared) {
-  float tops[OWN_ROWS];
-  UNROLL for (int i = 0; i < SCORES; ++i) {
-    float top = __fadd_ru(scores[i], tokens.exponents[half_of(i)] - P_RESET);
-    tops[row_of(i)] = fmaxf(half_of(i) ? tops[row_of(i)] : state.shifts[row_of(i)], top);
-  }
-  over_tokens(tops, shared, [](float a, float b) { return fmaxf(a, b); });
-  UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
-    float4 all = shared.per_warp[own_row(r)];
-    float shift = fmaxf(fmaxf(all.x, all.y), fmaxf(all.z, all.w)), decay = exp2_fast(state.shifts[r] - shift);
-    state.shifts[r] = shift, state.sums[r] *= decay;
-    if (thread() % 128 < 4) shared.per_row[own_row(r)] = decay;
-  }
-}
+struct Softmax {
+  float shifts[OWN_ROWS];
+  float sums[OWN_ROWS];  // of the weights of this thread's tokens only
 
-// Writes the probabilities to shared.p. Returns whether any is too large.
-DEVICE bool store_probabilities(float (&weights)[SCORES], const State& state, const float (&scores)[SCORES],
-                                const Tokens& tokens, Shared& shared) {
-  float top = 0;
-  UNROLL for (int i = 0; i < SCORES; i += 4) {
-    float p[4];
-    UNROLL for (int j = 0; j < 4; ++j) {
-      weights[i + j] = exp2_fast(scores[i + j] - state.shifts[row_of(i + j)]);
-      p[j] = BLOCK_SCALED ? weights[i + j] * tokens.largest(half_of(j)) : weights[i + j];
-      top = fmaxf(top, p[j]);
+  DEVICE void start() {
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r) shifts[r] = NO_SHIFT, sums[r] = 0;
+  }
+  // From the scorer of the last tile.
+  DEVICE void take_over(const Handoff& last, const Shared& shared) {
+    load_rows(shifts, last.shifts);
+    UNROLL for (int r = 0; r < OWN_ROWS && SCORERS > 1; r += 4) {
+      float4 four = shared.sums[r / 4][in_warpgroup()];
+      sums[r] = four.x, sums[r + 1] = four.y, sums[r + 2] = four.z, sums[r + 3] = four.w;
     }
-    u32 first_row = thread() / 128 * (ROWS / 2) + 2 * i;
-    store_transposed(shared.p[2 * warp() + lane() / 8 % 2][first_row + lane() % 8], pack(IN_FP16, p[0], p[1]),
-                     pack(IN_FP16, p[2], p[3]));
   }
-  async_fence();
-  return top > P_LIMIT;
-}
+  DEVICE void hand_over(Handoff& handoff, Shared& shared) const {
+    store_rows(handoff.shifts, shifts);
+    UNROLL for (int r = 0; r < OWN_ROWS && SCORERS > 1; r += 4)
+      shared.sums[r / 4][in_warpgroup()] = {sums[r], sums[r + 1], sums[r + 2], sums[r + 3]};
+  }
 
-DEVICE void update_softmax(State& state, const float (&scores)[SCORES], const Tokens& tokens, bool first, Shared& shared) {
-  float weights[SCORES];
-  bool raised = first;
-  ROLLED for (;; raised = true) {
-    if (raised) raise_shifts(state, scores, tokens, shared);
-    bool too_large = store_probabilities(weights, state, scores, tokens, shared);
-    if (!any_of_first<CONSUMERS>(too_large && !raised)) break;
-  }
-  UNROLL for (int i = 0; i < SCORES; ++i) state.sums[row_of(i)] += weights[i];
-  if (raised && !first)
-    UNROLL for (int i = 0; i < ROWS / 2; ++i) {
-      float decay = shared.per_row[row(row_of(i))];
-      UNROLL for (int m = 0; m < 4; ++m) state.out[m][i] *= decay;
+  // Leaves each warp's x, combined over its tokens, in handoff.per_warp.
+  template <class Combine> static DEVICE void over_tokens(const float (&x)[OWN_ROWS], Handoff& handoff, Combine combine) {
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+      float all = x[r];
+      UNROLL for (int step = 4; step < 32; step *= 2) all = combine(all, __shfl_xor_sync(~0u, all, step));
+      if (quad() == 0) (&handoff.per_warp[row(r)].x)[warp()] = all;
     }
-}
+  }
+
+  DEVICE bool outgrown(const float (&scores)[RESULTS], const Tokens& tokens) const {
+    float tops[2] = {-INF, -INF};
+    UNROLL for (int i = 0; i < RESULTS; ++i) tops[half_of(i)] = fmaxf(tops[half_of(i)], scores[i] - shifts[row_of(i)]);
+    return sync_any(ONE_SCORER + scorer(), WARPGROUP, fmaxf(tops[0] + tokens.exponents[0], tops[1] + tokens.exponents[1]) > P_LIMIT);
+  }
+
+  // Raises the shifts to this tile's maxima.
+  DEVICE void raise(const float (&scores)[RESULTS], const Tokens& tokens, Handoff& handoff) {
+    float x[OWN_ROWS];
+    UNROLL for (int i = 0; i < RESULTS; ++i) {
+      float top = __fadd_ru(scores[i], tokens.exponents[half_of(i)] - P_RESET);
+      x[row_of(i)] = fmaxf(half_of(i) ? x[row_of(i)] : shifts[row_of(i)], top);
+    }
+    over_tokens(x, handoff, [](float a, float b) { return fmaxf(a, b); });
+    sync(ONE_SCORER + scorer(), WARPGROUP);
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+      float4 all = handoff.per_warp[row(r)];
+      float shift = fmaxf(fmaxf(all.x, all.y), fmaxf(all.z, all.w));
+      x[r] = exp2_fast(shifts[r] - shift);
+      shifts[r] = shift, sums[r] *= x[r];
+    }
+    store_rows(handoff.decays, x);
+  }
+
+  DEVICE void update(const float (&scores)[RESULTS], const Tokens& tokens, bool first, Handoff& handoff) {
+    bool raised = first || outgrown(scores, tokens);
+    if (raised) raise(scores, tokens, handoff);
+    if (in_warpgroup() == 0) handoff.decayed = raised && !first;
+    UNROLL for (int i = 0; i < RESULTS; i += 8) {
+      float p[8];
+      UNROLL for (int j = 0; j < 8; ++j) {
+        float weight = exp2_fast(scores[i + j] - shifts[row_of(i + j)]);
+        sums[row_of(i + j)] += weight;
+        p[j] = BLOCK_SCALED ? weight * tokens.largest(half_of(j)) : weight;
+      }
+      u32 pairs[4];
+      UNROLL for (int j = 0; j < 4; ++j) pairs[j] = pack(IN_FP16, p[2 * j], p[2 * j + 1]);
+      store_transposed(handoff.p[2 * warp() + lane() / 8 % 2][2 * i + lane() / 16 * 8 + lane() % 8], pairs);
+    }
+    if (FAMILY == FP8_BLOCK)
+      UNROLL for (int half = 0; half < 2; ++half) handoff.ratios[in_quad()][token(half)] = tokens.ratios >> 16 * half;
+    async_fence();
+  }
+
+  DEVICE void conclude(Handoff& handoff) const {
+    sync(ONE_SCORER + scorer(), WARPGROUP);  // all have read the maxima
+    over_tokens(sums, handoff, [](float a, float b) { return a + b; });
+  }
+};
