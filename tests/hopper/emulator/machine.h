@@ -91,11 +91,12 @@ template <class T> auto exchange(const T& mine) {
   };
 }
 
-inline void begin() {
-  body();
+inline void leave() {
   self->done = true, --block->running;
   jump(scheduler);
 }
+
+inline void begin() { body(), leave(); }
 
 [[gnu::noinline]] inline void run(unsigned thread) {
   self = &block->threads[thread], thread_index.x = thread;

@@ -46,6 +46,7 @@ inline u32 permute(u32 low, u32 high, u32 selector) {
 
 inline bool sync_any(int barrier, int threads, bool mine) { return machine::meet(machine::block->barriers[barrier], threads, mine); }
 inline void sync(int barrier, int threads) { sync_any(barrier, threads, false); }
+inline void leave() { machine::leave(); }
 template <int> void give_registers() {}
 template <int> void take_registers() {}
 

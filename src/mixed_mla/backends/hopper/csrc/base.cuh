@@ -19,6 +19,7 @@ enum Type : int { BF16, FP16, FP32, E4M3, E4M3_FNUZ };  // as in arguments.py
 
 DEVICE u32 lane() { return threadIdx.x % 32; }
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }  // tells the compiler that a warp agrees on x
+DEVICE u32 afresh(u32 x) { return pin(x), x; }  // what follows from x is not kept in registers across the loops around
 DEVICE float power_of_two(int exponent) { return __uint_as_float((exponent + 127) << 23); }
 DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }

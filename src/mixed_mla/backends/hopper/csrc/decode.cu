@@ -2,12 +2,13 @@
 #include "finish.cuh"
 #include "producer.cuh"
 #include "query.cuh"
+#include "slices.cuh"
 
 // Registers of a thread. The warpgroups trade those that the launch gave them.
 constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
 #ifndef PRODUCER_REGISTERS
-constexpr int PRODUCER_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 80 : 56, SCORER_REGISTERS = ROWS == 64 ? 120 : 128,
-              ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 176 : 168;
+constexpr int PRODUCER_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 72 : 56, SCORER_REGISTERS = ROWS < 64 ? 128 : FAMILY == PLAIN ? 120 : 104,
+              ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 184 : FAMILY == PLAIN ? 168 : 176;
 #endif
 static_assert(PRODUCER_REGISTERS + SCORERS * SCORER_REGISTERS + ACCUMULATORS * ACCUMULATOR_REGISTERS <=
               THREADS / WARPGROUP * LAUNCH_REGISTERS);
@@ -54,59 +55,41 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
     shared.split_ring.release(split_turn);
     sync(ALL_SCORERS, SCORERS * WARPGROUP);  // all are done with the query
   }
-  if (SCORERS > 1 && warpgroup() < 2) merge<false>(args, shared);
-#ifdef TRACE
-  MARK(13, threadIdx.x == 0);
-  __syncwarp();
-  if (threadIdx.x < 16) args.counters[16384 + blockIdx.x * 16 + threadIdx.x] = ((u32*)(dynamic_shared() + SHARED_BYTES))[threadIdx.x];
-#endif
 }
 
 DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) {
   TileTurn tile;
   HandoffTurn turn;
-  ROLLED for (SplitTurn split_turn;; split_turn.next()) {
+  SplitTurn split_turn;
+#ifdef DRY
+  ROLLED for (bool dry = true;; dry = false) {
+#else
+  ROLLED for (constexpr bool dry = false;;) {
+#endif
     shared.split_ring.wait_full(split_turn);
     const Split& split = shared.splits[split_turn.stage];
     if (uniform(split.workers) == 0) break;
-#ifndef NO_END_PREFETCH
-    if (in_warpgroup() == 0) {  // so that the end of the split finds their pages' addresses translated
-      Partials partials(args, split);
-      prefetch(partials.counter), prefetch(partials.all), prefetch(place_of(args, split, 0, 0, 0, 0));
-    }
-#endif
+    if (in_warpgroup() == 0) prefetch(Partials(args, split).counter);
     Output out = {};
-    ROLLED for (int left = uniform(split.tokens);; left -= TILE, turn.next()) {
-      shared.handoff_ring.wait_full(turn);
+    ROLLED for (int left = dry ? 0 : uniform(split.tokens);; left -= TILE, turn.next()) {
+      if (!dry) shared.handoff_ring.wait_full(turn);
       accumulate(out, shared.tiles[tile.stage], shared.handoffs[turn.stage]);
-      if (FAMILY != MXFP4) shared.tile_ring.release(tile), tile.next();
+      if (FAMILY != MXFP4 && !dry) shared.tile_ring.release(tile), tile.next();
       if (left <= TILE) break;
       shared.handoff_ring.release(turn);
     }
     MARK(9, true);
-    finish(args, split, out, unit, shared.handoffs[turn.stage], shared);
+    finish(args, split, dry ? 0 : split.rows, out, unit, shared.handoffs[turn.stage], shared);
+    if (dry) continue;
     shared.handoff_ring.release(turn), turn.next();
-    shared.split_ring.release(split_turn);
+    shared.split_ring.release(split_turn), split_turn.next();
   }
-  merge<true>(args, shared);
 }
 
 // What the consumers do while the producer finds the first split. The first warps have the requests to survey.
 DEVICE void prepare(const Arguments& args, Shared& shared) {
-  const Shapes& shapes = args.shapes;
   shared.init();
   if (threadIdx.x == 64) increment_wrapping(started(args), gridDim.x - 1);
-#ifndef NO_DATA_PREFETCH
-  if (threadIdx.x == 32 && shapes.pages) {
-    u32 page = u64(shapes.pages) * blockIdx.x / 132;
-    prefetch(args.data + shapes.data(page, 0));
-    if (FAMILY == MXFP4) prefetch(args.scales + shapes.scales(page, 0));
-  }
-#endif
-#ifndef NO_Q_PREFETCH
-  if (warpgroup() == 1 && MODE != SLOTS)  // the query that this block has if teams stand
-    prefetch_query(args, {int(Schedule(shapes, 1).next), 0, 0, min(int(shapes.q_len * shapes.heads.value), ROWS)});
-#endif
   shared.survey.take(args);
   MARK(1, threadIdx.x == 0);
   sync(WHOLE_BLOCK, THREADS);
@@ -119,10 +102,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
   if (threadIdx.x == 0) { u32 t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)); ((u32*)(dynamic_shared() + SHARED_BYTES))[15] = t; }
 #endif
   u32 role = warpgroup();
-  if (role == CONSUMERS / WARPGROUP) return keep_registers<PRODUCER_REGISTERS>(), produce(args, shared);
+#ifdef TOUCH
+  u32 touched = ((const u32*)&args)[min(threadIdx.x / 32 % 8 * 16 + 12, u32(sizeof(args) / 4 - 1))];
+  if (role < 2 && threadIdx.x >= 32 && touched == 0x12345679) shared.gains[0] = 0;
+#endif
+  if (role == CONSUMERS / WARPGROUP) keep_registers<PRODUCER_REGISTERS>(), produce(args, shared), leave();
   float unit = Format::unit(args.scales), q_unit = args.q_scale ? __ldg(args.q_scale) : 1;
   prepare(args, shared);
   pin(unit), pin(q_unit);  // nothing waited for them until now
-  if (role - FIRST_SCORER < SCORERS) keep_registers<SCORER_REGISTERS>(), score_tiles(args, unit * q_unit * args.softmax_scale * LOG2_E, shared);
-  else keep_registers<ACCUMULATOR_REGISTERS>(), accumulate_tiles(args, unit, shared);
+  if (role - FIRST_SCORER < SCORERS) {
+    keep_registers<SCORER_REGISTERS>();
+    score_tiles(args, unit * q_unit * args.softmax_scale * LOG2_E, shared);
+    if (role >= 2) return;
+  } else {
+    keep_registers<ACCUMULATOR_REGISTERS>();
+    accumulate_tiles(args, unit, shared);
+  }
+  merge(args, shared);
+#ifdef TRACE
+  MARK(13, threadIdx.x == 0);
+  __syncwarp();
+  if (threadIdx.x < 16) args.counters[16384 + blockIdx.x * 16 + threadIdx.x] = ((u32*)(dynamic_shared() + SHARED_BYTES))[threadIdx.x];
+#endif
 }

@@ -17,17 +17,17 @@ DEVICE void pack_cell(u32 (&pairs)[4], const float (&side)[4][RESULTS], int r, f
   }
 }
 
-DEVICE void store_output(const Arguments& args, const Split& split, const Output& out, const Handoff& handoff) {
+DEVICE void store_output(const Arguments& args, const Split& split, u32 rows, const Output& out, const Handoff& handoff) {
   UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
     u16* place = place_of(args, split, row(r), side(0), warp(), quad());
     UNROLL for (int own = 0; own < SIDES; ++own) {
       u32 pairs[4];
       pack_cell(pairs, out[own], r, 1, args.shapes.out_type == FP16);
-      if (row(r) < split.rows) store_cell(place + first_column(own, 0, 0), pairs);
+      if (row(r) < rows) store_cell(place + first_column(own, 0, 0), pairs);
     }
   }
   u32 row = threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
-  if (args.lse && row < split.rows) store_lse(args, split, row, lse_of(handoff, row));
+  if (args.lse && row < rows) store_lse(args, split, row, lse_of(handoff, row));
 }
 
 // A warp's unit brings its largest value to 2^15 at most, so fp16 keeps 11 bits of all within 2^-24 of that.
@@ -54,16 +54,17 @@ DEVICE void store_partial(Partial& partial, u32 rows, const Output& out, const H
   }
 }
 
-DEVICE void finish(const Arguments& args, const Split& split, Output& out, float unit, const Handoff& handoff, Shared& shared) {
+DEVICE void finish(const Arguments& args, const Split& split, u32 rows, Output& out, float unit, const Handoff& handoff, Shared& shared) {
   bool alone = uniform(split.workers) == 1, leader = threadIdx.x == FIRST_ACCUMULATOR * WARPGROUP;
   u32 unstarted = leader && !alone ? load_relaxed(started(args)) : 0;
   UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
     float sum = sum_of(handoff, row(r));
     scale_row(out, r, sum == 0 ? 0 : __fdividef(unit, sum));
   }
-  if (alone) return store_output(args, split, out, handoff);
+  if (alone) return store_output(args, split, rows, out, handoff);
   Partials partials(args, split);
-  store_partial(partials.all[Partials::index(split.rank)], split.rows, out, handoff);
+  store_partial(partials.all[Partials::index(split.rank)], rows, out, handoff);
+  if (!rows) return;
   sync(ALL_ACCUMULATORS, ACCUMULATORS * WARPGROUP);
   MARK(10, true);
   if (leader) shared.duties[split.rank == 0] = arrive(partials.counter, split.workers, unstarted == 0);

@@ -64,7 +64,7 @@ struct Fp8Block : Packed<41>, E4m3Words {
 
 // Factors that the compiler cannot see. It would turn their products into shifts, which queue for the
 // same half-rate pipe as prmt; as multiplications they run beside it.
-__constant__ u32 times_128 = 128, times_256 = 256, times_minus_256 = -256, fp16_ones = 0x3C003C00;
+__constant__ u32 times_128 = 128, fp16_ones = 0x3C003C00;
 
 // MXFP4 is widened once, to e5m2 bytes with the block's scale applied. e5m2 is the high byte of fp16.
 struct Mxfp4 : Packed<18> {
@@ -72,22 +72,9 @@ struct Mxfp4 : Packed<18> {
   static constexpr int ROTARY_CHUNKS = 2;
   static DEVICE float unit(const u8*) { return -0x1p-13f; }
   static DEVICE void keys(u32 word, u32& first, u32& second) {
-#if defined(CVT)
-    e5m2_to_fp16(word, first, second);
-#elif defined(KEYS_IMAD)
-    second = word & 0xFF00FF00, first = word * times_256 + second * times_minus_256;
-#else
     first = permute(word, 0, 0x1404), second = permute(word, 0, 0x3424);
-#endif
   }
-  static DEVICE void values(u32 word, u32& even, u32& odd) {
-    odd = word & 0xFF00FF00;
-#ifdef VALUES_IMAD
-    even = word * times_256 + odd * times_minus_256;
-#else
-    even = permute(word, 0, 0x2404);
-#endif
-  }
+  static DEVICE void values(u32 word, u32& even, u32& odd) { even = permute(word, 0, 0x2404), odd = word & 0xFF00FF00; }
 
   // A chunk is a block. Thread t of a quad takes blocks block(t, 0) and block(t, 1) of each 8,
   // which keeps the reads of neighbouring tokens in different banks.

@@ -8,11 +8,11 @@
 DEVICE u32 group() { return threadIdx.x % WARPGROUP / 8; }
 DEVICE u32 in_group() { return threadIdx.x % 8; }
 
-// Any warpgroup may call this.
 DEVICE void prefetch_query(const Arguments& args, const Split& split) {
   const Shapes& shapes = args.shapes;
-  ROLLED for (u32 row = group(); row < split.rows; row += 16) {
-    prefetch(args.q + split.offset(shapes, shapes.q, row) + (shapes.q_type >= E4M3 ? 64 : 128) * in_group());
+  u32 thread = afresh(threadIdx.x) % WARPGROUP;
+  ROLLED for (u32 row = thread / 8; row < split.rows; row += 16) {
+    prefetch(args.q + split.offset(shapes, shapes.q, row) + (shapes.q_type >= E4M3 ? 64 : 128) * (thread % 8));
     prefetch(args.q_rope + split.offset(shapes, shapes.q_rope, row));
   }
 }

@@ -45,17 +45,10 @@ DEVICE u32 high_times(u32 x, u32 pair) {
       : "+r"(x) : "r"(pair));
   return x;
 }
-#ifdef DP2A
-DEVICE u32 high_half(u32 x) { asm("dp2a.lo.u32.u32 %0, %0, 256, 0;" : "+r"(x)); return x; }
-#else
-DEVICE u32 high_half(u32 x) { return x >> 16; }
-#endif
-#ifdef CVT
-DEVICE void e5m2_to_fp16(u32 four, u32& first, u32& second) {
-  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e5m2x2 %0, low; cvt.rn.f16x2.e5m2x2 %1, high;}"
-      : "=r"(first), "=r"(second) : "r"(four));
+DEVICE u32 high_half(u32 x) {  // as a dot product, which runs beside prmt; a shift would queue with it
+  asm("dp2a.lo.u32.u32 %0, %0, 256, 0;" : "+r"(x));
+  return x;
 }
-#endif
 DEVICE u32 max_halves(u32 a, u32 b) {
   asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -75,6 +68,7 @@ DEVICE bool sync_any(int barrier, int threads, bool mine) {
                : "=r"(any) : "r"(u32(mine)), "r"(barrier), "r"(threads) : "memory");
   return any;
 }
+DEVICE void leave() { asm volatile("exit;"); }  // unlike `return`, it keeps the code before it in its place
 // A warpgroup gives registers to the others of its block, or takes them.
 template <int KEPT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT)); }
 template <int OWNED> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(OWNED)); }

@@ -41,9 +41,10 @@ DEVICE void multiply_steps(float (&s)[RESULTS], const u8* q, Decode decode, Befo
 template <class F, class Before> DEVICE void multiply_fp8(float (&s)[RESULTS], const u8* tile, const u8* q, Before before) {
   constexpr int LOADS = FAMILY == FP8_BLOCK ? 20 : 18, AHEAD = ROUND / 2;
   u32 words[LOADS][4], token = 16 * warp() + lane() % 16, second = lane() / 16;
+  const u8* rows[2] = {tile + F::offset(token, 0, second), tile + F::offset(token, 0, 2 + second)};
   auto read = [&](int i) {  // two chunks
     int past_scales = FAMILY == FP8_BLOCK && i >= 16;
-    load_matrices(words[i], tile + F::offset(token, i / 2 * 4 + past_scales, i % 2 * 2 + second));
+    load_matrices(words[i], rows[i % 2] + (i / 2 * 4 + past_scales) * 16);
   };
   UNROLL for (int i = 0; i < AHEAD; ++i) read(i);
   multiply_steps(s, q, [&](int step, u32 (&a)[4]) {
@@ -91,12 +92,13 @@ DEVICE u32 widened_offset(u32 token, u32 side, u32 i, u32 t) {
 // bytes for the second product.
 DEVICE void multiply_mxfp4(float (&s)[RESULTS], Tokens& tokens, const u8* tile, const u8* scale_rows, const u8* q, u8* widened) {
   auto block = [](int i) { return i < 4 ? i / 2 * 8 + Mxfp4::block(in_quad(), i % 2) : 16 + in_quad() / 2; };
+  const u8* first_block = tile + Mxfp4::offset(token(0), 0, block(0));
+  u8* first_widened[2] = {widened + widened_offset(token(0), 0, 0, in_quad()), widened + widened_offset(token(0), 0, 1, in_quad())};
   alignas(16) u32 words[2][20], bytes[2][4];
   auto read = [&](int i) {
     UNROLL for (int half = 0; half < 2; ++half) {
-      const u8* row = tile + Mxfp4::offset(token(half), 0, 0);
-      if (i < 4) *(uint4*)(words[half] + 4 * i) = *(const uint4*)(row + 16 * block(i));
-      else *(uint2*)(words[half] + 16) = ((const uint2*)(row + 16 * 16))[in_quad()];
+      if (i < 4) *(uint4*)(words[half] + 4 * i) = *(const uint4*)(first_block + Mxfp4::offset(8 * half, i / 2 * 8, i % 2 * 2));
+      else *(uint2*)(words[half] + 16) = ((const uint2*)(tile + Mxfp4::offset(token(0), 16, 0) + Mxfp4::offset(8 * half, 0, 0)))[in_quad()];
     }
   };
   u32 scales[5][2], tops[2] = {127 + SMALLEST_EXPONENT, 127 + SMALLEST_EXPONENT};
@@ -117,7 +119,7 @@ DEVICE void multiply_mxfp4(float (&s)[RESULTS], Tokens& tokens, const u8* tile, 
       if (step % 2 == 0)
         Mxfp4::Table(scales[step / 8][half], largest[half]).widen(words[half][step / 2], wide[step % 4], wide[step % 4 + 1]);
       if (step % 4 == 2 && step < LATENT_STEPS)
-        *(uint4*)(widened + widened_offset(token(half), step / 16, step / 4 % 4, in_quad())) = *(uint4*)wide;
+        *(uint4*)(first_widened[step / 4 % 2] + widened_offset(8 * half, step / 16, step / 8 % 2 * 2, 0)) = *(uint4*)wide;
       Mxfp4::keys(wide[step % 4], a[half], a[2 + half]);
     }
   }, [](int) {});
@@ -143,6 +145,7 @@ template <class F = Format> DEVICE void score(float (&s)[RESULTS], Tokens& token
 
 // `seen`: how many of the tile's tokens the request's first query sees.
 DEVICE void mask_causal(float (&scores)[RESULTS], const Shapes& shapes, u32 first_row, int seen) {
+  first_row = afresh(first_row);
   UNROLL for (int i = 0; i < RESULTS; ++i)
     if (int(token(half_of(i)) - shapes.heads.quotient(first_row + row(row_of(i)))) >= seen) scores[i] = -INF;
 }

@@ -47,6 +47,7 @@ enum Duty { NO_DUTY, AWAIT_AND_MERGE_SLICE, MERGE_SLICE, MERGE_ALL };
 #ifndef HANDOFFS
 constexpr int HANDOFFS = FAMILY == PLAIN && ROWS == 64 ? 1 : SCORERS + 1;
 #endif
+constexpr bool SUMS_IN_SHARED = HANDOFFS > 1;  // if not, there is one scorer, and it keeps them
 constexpr int SPLITS = 4;
 
 template <int STAGES> struct SharedWith {
@@ -57,7 +58,7 @@ template <int STAGES> struct SharedWith {
   // Added to a token's scores: 0, -inf if it is not there, NaN if its page is bad. The lowest 12 bits of a 0,
   // which add nothing, are those in which the offset of the token's scales differs from token * SCALE_ROW_BYTES.
   u32 marks[STAGES][TILE];
-  float4 sums[ROWS / 16][SCORERS > 1 ? WARPGROUP : 1];  // each thread's, from scorer to scorer
+  float4 sums[ROWS / 16][SUMS_IN_SHARED ? WARPGROUP : 1];  // each thread's, from scorer to scorer
   float gains[ROWS];                                    // from a raw product to a base-2 score
   Split splits[SPLITS];
   Split unmerged[2];  // a request that this block continued, and one that it started

@@ -19,14 +19,14 @@ struct Softmax {
   // From the scorer of the last tile.
   DEVICE void take_over(const Handoff& last, const Shared& shared) {
     load_rows(shifts, last.shifts);
-    UNROLL for (int r = 0; r < OWN_ROWS && SCORERS > 1; r += 4) {
+    UNROLL for (int r = 0; r < OWN_ROWS && SUMS_IN_SHARED; r += 4) {
       float4 four = shared.sums[r / 4][in_warpgroup()];
       sums[r] = four.x, sums[r + 1] = four.y, sums[r + 2] = four.z, sums[r + 3] = four.w;
     }
   }
   DEVICE void hand_over(Handoff& handoff, Shared& shared) const {
     store_rows(handoff.shifts, shifts);
-    UNROLL for (int r = 0; r < OWN_ROWS && SCORERS > 1; r += 4)
+    UNROLL for (int r = 0; r < OWN_ROWS && SUMS_IN_SHARED; r += 4)
       shared.sums[r / 4][in_warpgroup()] = {sums[r], sums[r + 1], sums[r + 2], sums[r + 3]};
   }
 

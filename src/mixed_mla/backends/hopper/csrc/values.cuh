@@ -36,12 +36,13 @@ DEVICE void accumulate_plain(Output& out, const u8* tile, const Handoff& handoff
 template <class F> DEVICE void accumulate_bytes(Output& out, const u8* tile, const Handoff& handoff) {
   constexpr int AHEAD = (VALUE_ROUND + 1) / 2, LOADS = 8 * SIDES;
   u32 words[LOADS][4];
-  auto read = [&](int i) {  // steps 2 * i and the next
-    u32 token = lane() % 16, m = i % 2 * 2 + lane() / 16, sixteen = i / 2 % 4;
-    const u8* row = FAMILY == MXFP4 ? handoff.widened + widened_offset(token, side(i / 8), m, warp()) + sixteen * 16 * LATENT
-                                    : tile + F::offset(token, 16 * side(i / 8) + 4 * warp(), m) + sixteen * F::offset(16, 0, 0);
-    load_transposed(words[i], row);
+  auto offset = [](u32 token, u32 side, u32 m, u32 warp) {
+    return FAMILY == MXFP4 ? widened_offset(token, side, m, warp) : F::offset(token, 16 * side + 4 * warp, m);
   };
+  const u8* rows[2];
+  UNROLL for (int i = 0; i < 2; ++i)
+    rows[i] = (FAMILY == MXFP4 ? handoff.widened : tile) + offset(lane() % 16, side(0), 2 * i + lane() / 16, warp());
+  auto read = [&](int i) { load_transposed(words[i], rows[i % 2] + offset(i / 2 % 4 * 16, i / 8, 0, 0)); };  // steps 2 * i and the next
   UNROLL for (int i = 0; i < AHEAD; ++i) read(i);
   UNROLL for (int first = 0; first < 2 * LOADS; first += VALUE_ROUND) {
     u32 a[VALUE_ROUND][4];

@@ -1,0 +1,114 @@
+// The merge of partials. The first two warpgroups do it, after the block's last split.
+#pragma once
+#include "partials.cuh"
+
+constexpr u32 MERGERS = 2 * WARPGROUP;
+
+// A thread's part in one cell of the output: up to DEEP partials, from `part` in steps of `lanes`.
+template <int DEEP> struct Blend {
+  static constexpr int SHALLOW = DEEP < 4 ? DEEP : 4;  // as far as most go
+  const uint4* cells[DEEP];
+  const float2* weights[DEEP];
+  u16* place;
+  uint4 y[DEEP] = {};
+  float2 w[DEEP] = {};
+
+  DEVICE void locate(const Arguments& args, const Split& split, u32 cell, u32 part, u32 lanes) {
+    u32 row = cell / ROW_CELLS, eight = cell / 8 % 8;
+    UNROLL for (int i = 0; i < DEEP; ++i) {
+      const Partial& partial = Partials(args, split).all[Partials::index(min(part + i * lanes, split.workers - 1u))];
+      cells[i] = partial.cells + cell, weights[i] = partial.weights[eight] + row;
+    }
+    place = place_of(args, split, row, eight / 4, eight % 4, cell % 8);
+    pin(cells), pin(weights), pin(place);
+  }
+
+  template <class Step> static DEVICE void for_each(bool deep, Step step) {
+    UNROLL for (int i = 0; i < SHALLOW; ++i) step(i);
+    if (deep)
+      UNROLL for (int i = SHALLOW; i < DEEP; ++i) step(i);
+  }
+  DEVICE void load(bool deep) {
+    for_each(deep, [&](int i) { w[i] = __ldcg(weights[i]), y[i] = __ldcg(cells[i]); });
+  }
+
+  // Of the thread's first `count` partials, and its neighbours'. Returns the base-2 LSE.
+  DEVICE float sum_up(u32 (&pairs)[4], u32 count, u32 lanes, bool deep, bool fp16) const {
+    float top = NO_SHIFT, sum = 0, x[8] = {};
+    for_each(deep, [&](int i) { top = fmaxf(top, w[i].x); });
+    ROLLED for (u32 step = 1; step < lanes; step *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, step));
+    for_each(deep, [&](int i) {
+      float weight = i < count ? exp2_fast(w[i].x - top) : 0, factor = weight * w[i].y;
+      u32 four[4] = {y[i].x, y[i].y, y[i].z, y[i].w};
+      sum += weight;
+      UNROLL for (int j = 0; j < 8; ++j) x[j] = fmaf(unpack(true, four[j / 2], j % 2), factor, x[j]);
+    });
+    ROLLED for (u32 step = 1; step < lanes; step *= 2) {
+      sum += __shfl_xor_sync(~0u, sum, step);
+      UNROLL for (int j = 0; j < 8; ++j) x[j] += __shfl_xor_sync(~0u, x[j], step);
+    }
+    float gain = sum == 0 ? 0 : __fdividef(1, sum);
+    UNROLL for (int m = 0; m < 4; ++m) pairs[m] = pack(fp16, x[2 * m] * gain, x[2 * m + 1] * gain);
+    return top + __log2f(sum);
+  }
+};
+
+// A thread keeps WIDE cells in flight. Where there are many partials or the slice is small, lanes share a cell.
+// `await()` returns the block's duty. Before it, a round with no cells brings the code into the instruction cache.
+template <int WIDE, int DEEP, class Await> DEVICE void merge_slices(const Arguments& args, const Split& split, Await await) {
+  u32 n = split.workers, cells = split.rows * ROW_CELLS, slice = (cells + n - 1) / n;
+  int to_hold = 32 - __clz((n - 1) / DEEP), to_fill = __clz(slice - 1) - __clz(MERGERS - 1);  // 32 * 8 is more than the SMs
+  u32 spread = WIDE > 1 ? 0 : min(max(to_hold, to_fill), 5), lanes = 1 << spread, part = threadIdx.x & (lanes - 1);
+  u32 base = split.rank * slice, end = min(base + slice, cells), count = (n + lanes - 1 - part) >> spread;
+  bool deep = n > 4 * lanes;
+#ifdef NO_DRY_MERGE
+  ROLLED for (u32 round = 1; round < 2 || base < end; ++round) {
+#else
+  ROLLED for (u32 round = 0; round < 2 || base < end; ++round) {
+#endif
+    auto cell = [&](int c) { return base + c * MERGERS + (threadIdx.x >> spread); };
+    u32 limit = round ? end : 0;
+    Blend<DEEP> blends[WIDE];
+    UNROLL for (int c = 0; c < WIDE; ++c) blends[c].locate(args, split, cell(c), part, lanes);
+    if (round == 1) {
+      Duty duty = await();
+      if (duty == NO_DUTY) return;
+      if (duty == MERGE_ALL) {
+        base = 0, end = cells;
+        continue;
+      }
+    }
+    UNROLL for (int c = 0; c < WIDE; ++c)
+      if (cell(c) < limit) blends[c].load(deep);
+    UNROLL for (int c = 0; c < WIDE; ++c) {
+      u32 pairs[4];
+      float lse = blends[c].sum_up(pairs, count, lanes, deep, args.shapes.out_type == FP16);
+      if (part || cell(c) >= limit) continue;
+      store_cell(blends[c].place, pairs);
+      if (args.lse && cell(c) % ROW_CELLS == 0) store_lse(args, split, cell(c) / ROW_CELLS, lse);
+    }
+    if (round) base += WIDE * MERGERS >> spread;
+  }
+}
+
+// The accumulators come here too: their first thread waits for the other workers.
+DEVICE void merge(const Arguments& args, Shared& shared) {
+  ROLLED for (int i = 0; i < 2; ++i) {
+    const Split& split = shared.unmerged[i];
+    u32 workers = uniform(split.workers);
+    if (!workers) continue;
+    auto await = [&] {
+      if (threadIdx.x == FIRST_ACCUMULATOR * WARPGROUP && shared.duties[i] == AWAIT_AND_MERGE_SLICE) {
+        const u32* counter = Partials(args, split).counter;
+        for (u32 count = 1; count && count < workers;) count = load_acquire(counter) % LEFT;
+      }
+      sync(BEFORE_MERGE, SCORERS > 1 ? MERGERS + ACCUMULATORS * WARPGROUP : MERGERS);
+      Duty duty = Duty(uniform(shared.duties[i]));
+      MARK(12, threadIdx.x == 0 && duty);
+      return duty;
+    };
+    if (SCORERS > 1 && warpgroup() >= 2) await();
+    else if (workers <= 2) merge_slices<ROWS == 64 ? 4 : 2, 2>(args, split, await);
+    else merge_slices<1, 8>(args, split, await);
+  }
+}
