@@ -195,3 +195,12 @@ def test_each_operator_passes_opcheck(target, name, format):
     }[name]
     results = torch.library.opcheck(getattr(torch.ops.mixed_mla, name).default, target.put(arguments))
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_inductors_own_graphs_take_decode(pooled_gpu):
+    """That mode refuses a graph whose memory pool keeps anything but its results."""
+    problem = make_problem("fp8", [900, 5], layout="paged")
+    step = compiled(step_of(pooled_gpu, problem), "inductor", mode="reduce-overhead")
+    for _ in range(4):  # it warms up, records, then replays
+        problem.q.normal_()
+        assert_solves(problem, step(pooled_gpu.put(problem.q)))

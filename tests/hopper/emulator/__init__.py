@@ -54,6 +54,11 @@ class Card:
         self.buffers[buffer.data_ptr()] = buffer
         return buffer.data_ptr()
 
+    def permanent_zeros(self, size, device):
+        address = self.allocate(size, device, 0)
+        self.buffers[address].zero_()
+        return address
+
     def load(self, variant, device, threads, shared_bytes=0):
         def launch(blocks, stream, layout, *fields):
             size, shared = ctypes.c_size_t(layout.size), ctypes.c_size_t(shared_bytes)
@@ -68,10 +73,11 @@ class Card:
         """Within this, `backend="hopper"` takes CPU tensors."""
         stand_ins = {"load": self.load, "allocate": self.allocate, "free": self.buffers.pop}
         stand_ins |= {"sm_count": lambda _: self.sms, "current_stream": lambda _: 0}
+        stand_ins |= {"permanent_zeros": self.permanent_zeros}
         with (
             mock.patch.multiple(driver, **stand_ins),
             mock.patch.object(hopper, "unavailable", lambda _: None),
-            mock.patch.dict(hopper.scratch._counters, clear=True),
+            mock.patch.multiple(hopper.scratch, _counters={}, _spare={}),
             mock.patch.object(dispatch, "BACKENDS", sorted(dispatch.BACKENDS, key=lambda name: name != "cpu")),
         ):
             try:

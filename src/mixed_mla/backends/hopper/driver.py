@@ -17,27 +17,29 @@ with contextlib.suppress(ImportError):  # then the back end says that it is unav
     from cuda.bindings import driver
 
 ARGUMENT_BYTES = 1024  # more than any kernel's one argument, a struct
+CONFIG = struct.Struct("7I4xQ16x")  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes
 
 
-class _Arguments(threading.local):
+class _Buffers(threading.local):
     """A launch releases the GIL while it reads these, so each thread has its own."""
 
     def __init__(self) -> None:
-        self.buffer = ctypes.create_string_buffer(ARGUMENT_BYTES)
-        self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.buffer))
-        self.address = ctypes.addressof(self.pointers)
+        config, argument = (ctypes.create_string_buffer(size) for size in (CONFIG.size, ARGUMENT_BYTES))
+        self.all = config, argument, (ctypes.c_void_p * 1)(ctypes.addressof(argument))
 
 
-_arguments = _Arguments()
+_buffers = _Buffers()
 
 
 def current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
-def current_capture(stream: int) -> int:
-    """The id of the graph capture that is under way on the stream, or 0."""
+def current_capture(device: torch.device, stream: int) -> int:
+    """The id of the graph capture that is under way on the device's current stream, or 0."""
     if not stream:  # the default stream cannot be captured
+        return 0
+    if torch._C._cuda_getDevice() == device.index and not torch._C._cuda_isCurrentStreamCapturing():
         return 0
     status, capture = checked(driver.cuStreamGetCaptureInfo(stream))[:2]
     return int(capture) if status else 0
@@ -75,36 +77,48 @@ def _context(device: torch.device) -> Iterator[None]:
         checked(driver.cuCtxPopCurrent())
 
 
+def permanent_zeros(size: int, device: torch.device) -> int:
+    """The address of memory that is zero on return and never freed. A graph capture sees none of this."""
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    with _context(device), contextlib.ExitStack() as undo:
+        mode = ctypes.c_int(int(relaxed))  # swapped with the thread's, then back
+        exchange = _library().cuThreadExchangeStreamCaptureMode
+        exchange(ctypes.byref(mode))
+        undo.callback(exchange, ctypes.byref(mode))
+        stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        undo.callback(driver.cuStreamDestroy, stream)
+        address = checked(driver.cuMemAlloc(size))
+        checked(driver.cuMemsetD8Async(address, 0, size, stream))
+        checked(driver.cuStreamSynchronize(stream))
+        return int(address)
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    """For launches, whose many arguments take cuda.bindings microseconds to convert."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
 class Kernel:
     def __init__(self, variant: Variant, device: torch.device, threads: int, shared_bytes: int) -> None:
         self.device, self.threads, self.shared_bytes = device, threads, shared_bytes
         cubin = jit.cubin(variant)
         with _context(device):
             module = checked(driver.cuModuleLoadData(cubin))
-            self.function = checked(driver.cuModuleGetFunction(module, variant.kernel.encode()))
+            function = checked(driver.cuModuleGetFunction(module, variant.kernel.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(driver.cuFuncSetAttribute(self.function, limit, shared_bytes))
+            checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+        self.function, self.start = ctypes.c_void_p(int(function)), _library().cuLaunchKernelEx
 
     def launch(self, blocks: int, stream: int, layout: struct.Struct, *fields: object) -> None:
         """The kernel's one argument is `fields`, packed by `layout`."""
-        layout.pack_into(_arguments.buffer, 0, *fields)
-        call = (
-            self.function,
-            blocks,
-            1,
-            1,
-            self.threads,
-            1,
-            1,
-            self.shared_bytes,
-            stream,
-            _arguments.address,
-            0,
-        )
+        config, argument, pointers = _buffers.all
+        CONFIG.pack_into(config, 0, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream)
+        layout.pack_into(argument, 0, *fields)
         # The usual case is tried first. It fails, harmlessly, in a thread that has no context yet.
-        if torch._C._cuda_getDevice() != self.device.index or driver.cuLaunchKernel(*call)[0]:
+        if torch._C._cuda_getDevice() != self.device.index or self.start(config, self.function, pointers, None):
             with _context(self.device):
-                checked(driver.cuLaunchKernel(*call))
+                checked((driver.CUresult(self.start(config, self.function, pointers, None)),))
 
 
 @cache

@@ -64,4 +64,4 @@ def build(spec: Spec) -> Launcher:
         finally:
             driver.free(partials)
 
-    return Launcher(launch, partial_bytes + 4 * scratch.counter_words(device))
+    return Launcher(launch, partial_bytes + scratch.counter_bytes(device))

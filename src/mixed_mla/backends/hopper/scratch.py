@@ -1,16 +1,19 @@
 """The memory through which a launch's blocks merge their partials."""
 
+import threading
+
 import torch
-from torch import Tensor
 
 from ...formats import LATENT
 from . import driver
 from .variants import Grid
 
-COUNTER_WORDS = 8  # COUNTER_STRIDE in csrc/partials.cuh
+COUNTER_BYTES = 32  # COUNTER_STRIDE in csrc/partials.cuh
+SETS_AT_ONCE = 256  # of counters: about 1 MB
 
-# (device, stream, whether under capture) -> (the capture, its counters, their address)
-_counters: dict[tuple[torch.device, int, bool], tuple[int, Tensor, int]] = {}
+_counters: dict[tuple[torch.device, int, int], int] = {}  # by device, stream and capture
+_spare: dict[torch.device, list[int]] = {}
+_lock = threading.Lock()
 
 
 def partial_bytes(grid: Grid) -> int:
@@ -18,22 +21,24 @@ def partial_bytes(grid: Grid) -> int:
     return 2 * grid.blocks * grid.shape.rows * (2 * LATENT + 64)
 
 
-def counter_words(device: torch.device) -> int:
-    return (1 + driver.sm_count(device)) * COUNTER_WORDS + 65536
+def counter_bytes(device: torch.device) -> int:
+    return (1 + driver.sm_count(device)) * COUNTER_BYTES
 
 
 def counters(device: torch.device, stream: int) -> int:
     """The address of zeros that only this stream uses. A launch leaves them zero.
 
-    A graph can be replayed on any stream, so each capture gets its own, which the graph itself zeroes once.
+    A graph can be replayed on any stream and at any time, so each capture gets its own, for good. They lie
+    outside torch's allocator: a graph then needs no node to zero them, and its pool holds nothing of ours.
     """
-    capture = driver.current_capture(stream)
-    key = device, stream, capture != 0
-    known = _counters.get(key)
-    if known is None or known[0] != capture:
-        zeros = torch.zeros(counter_words(device), dtype=torch.int32, device=device)
-        fresh = capture, zeros, zeros.data_ptr()
-        if known is not None:
-            _counters[key] = fresh
-        known = _counters.setdefault(key, fresh)  # of two threads that come at once, both get the first's
-    return known[2]
+    key = device, stream, driver.current_capture(device, stream)
+    return _counters.get(key) or _assign(key)
+
+
+def _assign(key: tuple[torch.device, int, int]) -> int:
+    device, size = key[0], counter_bytes(key[0])
+    with _lock:
+        if not _spare.get(device):
+            start = driver.permanent_zeros(SETS_AT_ONCE * size, device)
+            _spare[device] = list(range(start, start + SETS_AT_ONCE * size, size))
+        return _counters.setdefault(key, _spare[device].pop())

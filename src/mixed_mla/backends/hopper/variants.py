@@ -20,7 +20,6 @@ MODES = {
 SHARED_BYTES = 227 << 10  # all that a block can have
 MAX_CREW = 32  # blocks: 128 heads of 16 queries in one pass
 MERGE = Variant("merge")
-EXTRA: dict = {}
 
 
 def _up(count: int, size: int) -> int:
@@ -44,8 +43,8 @@ class Shape(NamedTuple):
 
     @property
     def variant(self) -> Variant:
-        sizes = ("ROWS", self.rows), ("SHARED_BYTES", SHARED_BYTES - 64 * ("TRACE" in EXTRA))
-        return Variant("decode", (_format(self.format), ("MODE", self.mode), *sizes, *EXTRA.items()))
+        sizes = ("ROWS", self.rows), ("SHARED_BYTES", SHARED_BYTES)
+        return Variant("decode", (_format(self.format), ("MODE", self.mode), *sizes))
 
 
 def every_variant() -> Iterator[Variant]:

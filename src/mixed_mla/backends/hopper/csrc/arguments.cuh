@@ -56,9 +56,3 @@ struct Arguments {
   float softmax_scale;
   Shapes shapes;
 };
-
-#ifdef TRACE
-#define MARK(i, when) if (threadIdx.x % 128 == 0 && (when)) ((u32*)(dynamic_shared() + SHARED_BYTES))[i] = clock();
-#else
-#define MARK(i, when)
-#endif

@@ -27,7 +27,6 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
     const Split& split = shared.splits[split_turn.stage];
     if (uniform(split.workers) == 0) break;
     load_query(args, split, scale, shared);
-    MARK(5, threadIdx.x == 0 && split_turn.stage == 0);
     int length = uniform(max(split.tokens, 1)), seen = uniform(split.seen);
     Softmax softmax;
     ROLLED for (int done = 0; done < length; done += TILE, tile.next(), last_turn = turn, turn.next()) {
@@ -37,20 +36,17 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
       Tokens tokens;
       float scores[RESULTS];
       shared.tile_ring.wait_full(tile);
-      MARK(6, done == 0 && split_turn.stage == 0);
       if (FAMILY == MXFP4) shared.handoff_ring.wait_empty(turn);
       score(scores, tokens, shared, tile.stage, handoff);
-      MARK(7, done == 0 && split_turn.stage == 0);
       if (FAMILY == MXFP4) shared.tile_ring.release(tile);
       else shared.handoff_ring.wait_empty(turn);
       if (seen < min(done + TILE, length)) mask_causal(scores, args.shapes, split.first_row, seen - done);
       if (done == 0) softmax.start();
-      else shared.handoff_ring.wait_full(last_turn), softmax.take_over(shared.handoffs[last_turn.stage], shared);
-      softmax.update(scores, tokens, done == 0, handoff);
+      else shared.handoff_ring.wait_full(last_turn), softmax.take_over(shared.handoffs[last_turn.stage]);
+      softmax.update(scores, tokens, done == 0, handoff, shared);
       softmax.hand_over(handoff, shared);
       if (done + TILE >= length) softmax.conclude(handoff);
       shared.handoff_ring.publish(turn);
-      MARK(8, done + TILE >= length);
     }
     shared.split_ring.release(split_turn);
     sync(ALL_SCORERS, SCORERS * WARPGROUP);  // all are done with the query
@@ -78,7 +74,6 @@ DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) 
       if (left <= TILE) break;
       shared.handoff_ring.release(turn);
     }
-    MARK(9, true);
     finish(args, split, dry ? 0 : split.rows, out, unit, shared.handoffs[turn.stage], shared);
     if (dry) continue;
     shared.handoff_ring.release(turn), turn.next();
@@ -91,16 +86,11 @@ DEVICE void prepare(const Arguments& args, Shared& shared) {
   shared.init();
   if (threadIdx.x == 64) increment_wrapping(started(args), gridDim.x - 1);
   shared.survey.take(args);
-  MARK(1, threadIdx.x == 0);
   sync(WHOLE_BLOCK, THREADS);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Arguments args) {
   Shared& shared = *(Shared*)dynamic_shared();
-  MARK(0, threadIdx.x == 0);
-#ifdef TRACE
-  if (threadIdx.x == 0) { u32 t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)); ((u32*)(dynamic_shared() + SHARED_BYTES))[15] = t; }
-#endif
   u32 role = warpgroup();
 #ifdef TOUCH
   u32 touched = ((const u32*)&args)[min(threadIdx.x / 32 % 8 * 16 + 12, u32(sizeof(args) / 4 - 1))];
@@ -119,9 +109,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
     accumulate_tiles(args, unit, shared);
   }
   merge(args, shared);
-#ifdef TRACE
-  MARK(13, threadIdx.x == 0);
-  __syncwarp();
-  if (threadIdx.x < 16) args.counters[16384 + blockIdx.x * 16 + threadIdx.x] = ((u32*)(dynamic_shared() + SHARED_BYTES))[threadIdx.x];
-#endif
 }

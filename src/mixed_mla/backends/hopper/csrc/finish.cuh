@@ -66,7 +66,5 @@ DEVICE void finish(const Arguments& args, const Split& split, u32 rows, Output& 
   store_partial(partials.all[Partials::index(split.rank)], rows, out, handoff);
   if (!rows) return;
   sync(ALL_ACCUMULATORS, ACCUMULATORS * WARPGROUP);
-  MARK(10, true);
   if (leader) shared.duties[split.rank == 0] = arrive(partials.counter, split.workers, unstarted == 0);
-  MARK(11, leader);
 }

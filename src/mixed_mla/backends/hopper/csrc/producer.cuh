@@ -112,7 +112,6 @@ DEVICE u32 copy_run(const Arguments& args, u32 page, u32 in_page, Shared& shared
 DEVICE void produce(const Arguments& args, Shared& shared) {
   Schedule schedule(args.shapes, args.shapes.team);
   Work work = schedule.advance(args);
-  MARK(2, true);
   sync(WHOLE_BLOCK, THREADS);
   bool stands = !schedule.revise(args, shared.survey), first = true;
   TileTurn tile;
@@ -126,11 +125,14 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
       barrier_arrive(shared.split_ring.full + turn.stage);
     }
     if (!split.workers) break;
-    MARK(3, first);
     Finder finder(args, work.request, work.from, split.tokens);
     if (!first) prefetch_query(args, split);
     ROLLED for (int left = max(split.tokens, 1); left > 0; left -= TILE, tile.next()) {
       u32 page, in_page, mark = finder.next(args.shapes, page, in_page);
+#ifdef AHEAD_L2
+      if (in_group() < 4 && !mark && !first && (AHEAD_L2 == 1 || args.shapes.crew.remainder(blockIdx.x) == 0))
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(args.data + args.shapes.data(page, in_page)), "r"((Format::CHUNKS - args.shapes.rope_apart * Format::ROTARY_CHUNKS) * 16));
+#endif
       shared.tile_ring.wait_empty(tile);
       bool run = FAMILY == MXFP4 && MODE != SLOTS && args.shapes.in_bulk && left >= TILE && uniform(mark) == 0;
 #ifdef NO_BULK
@@ -140,7 +142,6 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
       if (in_group() < 4) shared.marks[tile.stage][Finder::token()] = mark;
       arrive_after_copies(shared.tile_ring.full + tile.stage);
       shared.tile_ring.publish(tile);  // the marks
-      MARK(4, first);
       first = false;
     }
   }

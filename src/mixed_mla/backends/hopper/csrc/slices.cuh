@@ -104,7 +104,6 @@ DEVICE void merge(const Arguments& args, Shared& shared) {
       }
       sync(BEFORE_MERGE, SCORERS > 1 ? MERGERS + ACCUMULATORS * WARPGROUP : MERGERS);
       Duty duty = Duty(uniform(shared.duties[i]));
-      MARK(12, threadIdx.x == 0 && duty);
       return duty;
     };
     if (SCORERS > 1 && warpgroup() >= 2) await();

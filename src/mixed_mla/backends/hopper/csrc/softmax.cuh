@@ -14,11 +14,11 @@ struct Softmax {
   float sums[OWN_ROWS];  // of the weights of this thread's tokens only
 
   DEVICE void start() {
-    UNROLL for (int r = 0; r < OWN_ROWS; ++r) shifts[r] = NO_SHIFT, sums[r] = 0;
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r) shifts[r] = NO_SHIFT;
   }
-  // From the scorer of the last tile.
-  DEVICE void take_over(const Handoff& last, const Shared& shared) {
-    load_rows(shifts, last.shifts);
+  // From the scorer of the last tile. The sums come later, when registers are free.
+  DEVICE void take_over(const Handoff& last) { load_rows(shifts, last.shifts); }
+  DEVICE void take_sums(const Shared& shared) {
     UNROLL for (int r = 0; r < OWN_ROWS && SUMS_IN_SHARED; r += 4) {
       float4 four = shared.sums[r / 4][in_warpgroup()];
       sums[r] = four.x, sums[r + 1] = four.y, sums[r + 2] = four.z, sums[r + 3] = four.w;
@@ -46,7 +46,7 @@ struct Softmax {
   }
 
   // Raises the shifts to this tile's maxima.
-  DEVICE void raise(const float (&scores)[RESULTS], const Tokens& tokens, Handoff& handoff) {
+  DEVICE void raise(const float (&scores)[RESULTS], const Tokens& tokens, bool first, Handoff& handoff, const Shared& shared) {
     float x[OWN_ROWS];
     UNROLL for (int i = 0; i < RESULTS; ++i) {
       float top = __fadd_ru(scores[i], tokens.exponents[half_of(i)] - P_RESET);
@@ -58,14 +58,17 @@ struct Softmax {
       float4 all = handoff.per_warp[row(r)];
       float shift = fmaxf(fmaxf(all.x, all.y), fmaxf(all.z, all.w));
       x[r] = exp2_fast(shifts[r] - shift);
-      shifts[r] = shift, sums[r] *= x[r];
+      shifts[r] = shift;
     }
     store_rows(handoff.decays, x);
+    take_sums(shared);
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r) sums[r] = first ? 0 : sums[r] * x[r];
   }
 
-  DEVICE void update(const float (&scores)[RESULTS], const Tokens& tokens, bool first, Handoff& handoff) {
+  DEVICE void update(const float (&scores)[RESULTS], const Tokens& tokens, bool first, Handoff& handoff, const Shared& shared) {
     bool raised = first || outgrown(scores, tokens);
-    if (raised) raise(scores, tokens, handoff);
+    if (raised) raise(scores, tokens, first, handoff, shared);
+    else take_sums(shared);
     if (in_warpgroup() == 0) handoff.decayed = raised && !first;
     UNROLL for (int i = 0; i < RESULTS; i += 8) {
       float p[8];
