@@ -1,6 +1,7 @@
 """The fixtures that run each test on every back end and device at hand."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite("support")
 
-from support import Target  # noqa: E402
+from emulator import Card  # noqa: E402
+from support import EMULATED, Target  # noqa: E402
 
 from mixed_mla import dispatch  # noqa: E402
 
@@ -41,6 +43,7 @@ def available_targets(config: pytest.Config) -> list[Target]:
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=dispatch.BACKENDS, help="test this back end alone")
+    parser.addoption("--emulate", action="store_true", help="run the Hopper kernels on the CPU; needs g++")
 
 
 def pytest_configure(config):
@@ -48,6 +51,8 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
     wanted = config.getoption("backend")
     config.targets = [target for target in available_targets(config) if wanted in (None, target.backend)]
+    if config.getoption("emulate"):
+        config.targets = [EMULATED]
     if not config.targets:
         raise pytest.UsageError(f"Back end {wanted!r} is not available here. `mixed-mla info` says why.")
 
@@ -60,7 +65,8 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def target(request):
     """Each back end in turn, on each device that it serves."""
-    yield request.param
+    with Card().plugged_in() if request.param == EMULATED else nullcontext():
+        yield request.param
     if request.param.on_gpu and request.node.get_closest_marker("large"):
         torch.cuda.empty_cache()  # other workers share the card
 

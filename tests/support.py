@@ -71,6 +71,7 @@ class Target:
 
 
 HOST = Target("cpu", torch.device("cpu"))
+EMULATED = Target("hopper", torch.device("cpu"))  # while an emulator.Card is plugged in
 
 
 def assert_close(got, want, label="out"):

@@ -81,7 +81,7 @@ def decode(
         batch_invariant: give a request the same bits whatever else is in the batch.
         backend: by default, the fastest that accepts the call; see `explain`.
     """
-    q, q_rope = unpair("q", q)
+    q, q_rope = (q, None) if type(q) is Tensor else unpair("q", q)
     if type(softmax_scale) is not float:
         if not isinstance(softmax_scale, numbers.Real):
             raise TypeError(f"softmax_scale is a {type(softmax_scale).__name__}; expected a float.")

@@ -204,9 +204,8 @@ def pool_of(cache: KVCache) -> Pool:
     return cache._pool
 
 
-def addressable(cache: KVCache) -> Pool:
-    """The pool of a cache whose slots are to be picked out."""
-    pool = pool_of(cache)
+def addressable(pool: Pool) -> Pool:
+    """For a cache whose slots are to be picked out."""
     if pool.data.ndim not in (2, 3):
         raise pool.data._replace(name="cache.data").wrong_shape("[slots, width] or [pages, page_size, width]")
     return pool

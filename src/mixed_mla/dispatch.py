@@ -1,15 +1,15 @@
 """From a call to the first back end that accepts it, and to a launcher kept for the next such call."""
 
 import importlib
-from collections.abc import Iterator
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from .backends import Backend, Launch
-from .cache import KVCache, addressable
+from .cache import KVCache, pool_of
 from .facts import either, raw
 from .layouts import Layout, addressing_of
 from .spec import Spec, describe
@@ -55,9 +55,13 @@ def signature(
     out: Tensor | None,
 ) -> tuple[Any, ...]:
     """The first arguments of `spec.describe`. It holds no value that lives on a device."""
+    try:
+        pool, addressing = cache._pool, layout._addressing
+    except AttributeError:  # these say what is wrong
+        pool, addressing = pool_of(cache), addressing_of(layout)
     return (
-        addressable(cache),
-        addressing_of(layout),
+        pool,
+        addressing,
         raw("q", q),
         None if q_rope is None else raw("q", q_rope),
         None if q_indptr is None else raw("q_indptr", q_indptr),
@@ -67,10 +71,18 @@ def signature(
 
 
 class Prepared(NamedTuple):
+    """The functions work on the current device, which must be `gpu`."""
+
     launch: Launch
-    out_shape: tuple[int, ...]
-    out_dtype: torch.dtype
-    device: torch.device
+    new_out: Callable[[], Tensor]
+    new_lse: Callable[[], Tensor]
+    gpu: int | None
+
+
+def _maker(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """Allocates as Inductor does, which spares the 2 µs that `torch.empty` spends in the dispatcher."""
+    empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    return partial(empty, shape, torch.empty(shape, device="meta").stride(), dtype)
 
 
 def _nothing(*_: object) -> None:
@@ -84,4 +96,6 @@ def prepare(
     spec = describe(*signature, causal, lse, invariant)  # type: ignore[call-arg]
     backend = choose(spec.device, spec, name)
     launch = backend.build(spec).launch if spec.queries and spec.layout.batch else _nothing
-    return Prepared(launch, spec.out.shape, spec.out.dtype, spec.device)
+    shape, device = spec.out.shape, spec.device
+    makers = _maker(shape, spec.out.dtype, device), _maker(shape[:-1], torch.float32, device)
+    return Prepared(launch, *makers, device.index if device.type == "cuda" else None)

@@ -32,10 +32,16 @@ def decode(
     signature = dispatch.signature(q, q_rope, q_indptr, q_scale, cache, layout, out)
     if not -3e38 < softmax_scale < 3e38:
         raise ValueError(f"softmax_scale is {softmax_scale}; expected a finite number.")
-    launch, shape, dtype, device = dispatch.prepare(signature, causal, return_lse, batch_invariant, backend)
+    launch, new_out, new_lse, gpu = dispatch.prepare(signature, causal, return_lse, batch_invariant, backend)
+    if gpu is not None and gpu != torch._C._cuda_getDevice():
+        with torch.cuda.device(gpu):
+            return decode(
+                q, q_rope, q_indptr, q_scale, cache, layout,
+                softmax_scale, causal, batch_invariant, backend, out, return_lse,
+            )  # fmt: skip
     if out is None:
-        out = torch.empty(*shape, dtype=dtype, device=device)
-    lse = torch.empty(*shape[:-1], dtype=torch.float32, device=device) if return_lse else None
+        out = new_out()
+    lse = new_lse() if return_lse else None
     launch(q, q_rope, q_indptr, q_scale, cache, layout, softmax_scale, out, lse)
     return out, lse
 
@@ -43,7 +49,7 @@ def decode(
 def _check_slots(slots: Tensor, cache: KVCache) -> Facts:
     facts = Facts.of("slots", slots)
     facts.expect_dtype(INDEX_DTYPES)
-    facts.expect_beside(addressable(cache).data._replace(name="cache"))
+    facts.expect_beside(addressable(pool_of(cache)).data._replace(name="cache"))
     facts.expect_at_most(slots.numel(), "entries")
     return facts
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .cache import Pool
+from .cache import Pool, addressable
 from .facts import Facts, Raw
 from .formats import LATENT, ROTARY, WIDTH
 from .layouts import Addressing, check_indptr
@@ -153,7 +153,7 @@ def describe(
             raise TypeError(f"{name} is {flag!r}; expected True or False.")
     q, q_rope = Facts.required("q", raw_q), Facts.optional("q's rotary part", raw_rope)
     q_indptr, q_scale = Facts.optional("q_indptr", raw_indptr), Facts.optional("q_scale", raw_scale)
-    _check_query(q, q_rope, q_scale, pool)
+    _check_query(q, q_rope, q_scale, addressable(pool))
     _check_requests(q, q_indptr, layout)
     out = _check_out(Facts.optional("out", raw_out), q, pool)
     return Spec(pool, layout, q, q_rope, q_indptr, q_scale, out, causal, return_lse, batch_invariant)

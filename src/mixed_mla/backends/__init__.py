@@ -12,6 +12,7 @@ from ..layouts import Layout
 from ..spec import Spec
 
 # (q, q_rope, q_indptr, q_scale, cache, layout, softmax_scale, out, lse): fills the last two.
+# Their device is the current one.
 Launch = Callable[
     [Tensor, Tensor | None, Tensor | None, Tensor | None, KVCache, Layout, float, Tensor, Tensor | None], None
 ]

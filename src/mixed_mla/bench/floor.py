@@ -26,7 +26,9 @@ def _hopper_reads(data: Tensor) -> list[Call]:
     # (blocks, threads): all the threads that the card holds, half of that, and one pass for each block.
     grids = (2 * sms, 1024), (4 * sms, 256), (-(-cells // (256 * CELLS_PER_THREAD)), 256)
     return [
-        partial(driver.load(variant, device, threads).launch, blocks, stream, BUFFER, data.data_ptr(), cells)
+        partial(
+            driver.load(variant, device, threads).launch, blocks, stream, BUFFER.pack(data.data_ptr(), cells)
+        )
         for variant in VARIANTS
         for blocks, threads in grids
     ]

@@ -55,7 +55,9 @@ def rotary_offset(pool: Pool) -> int:
     """Bytes from the start of a row of `rope`, or of `data` where there is none, to the rotary values."""
     if pool.rope:
         return 0
-    return LATENT + 16 if pool.format.name == "fp8_block" else pool.format.token_bytes - pool.format.rotary_bytes
+    return (
+        LATENT + 16 if pool.format.name == "fp8_block" else pool.format.token_bytes - pool.format.rotary_bytes
+    )
 
 
 def _in_bulk(pool: Pool, mode: str) -> bool:

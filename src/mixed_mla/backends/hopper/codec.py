@@ -36,10 +36,7 @@ def _launch(kernel: str, cache: KVCache, slots: Tensor | None, latent: Tensor, r
     if reason := misaligned(pool.data, pool.rope):
         raise ValueError(f"The hopper back end cannot use this cache: {reason}.")
     tokens, size = len(latent), latent.dtype.itemsize
-    load(kernel, pool).launch(
-        -(-tokens // TOKENS_PER_BLOCK),
-        driver.current_stream(pool.data.device),
-        CODEC,
+    argument = CODEC.pack(
         data.data_ptr(),
         (data if rope is None else rope).data_ptr() + rotary_offset(pool),
         0 if scales is None else scales.data_ptr(),
@@ -58,6 +55,7 @@ def _launch(kernel: str, cache: KVCache, slots: Tensor | None, latent: Tensor, r
         TYPES[latent.dtype],
         *divisor(pool.page_size),
     )
+    load(kernel, pool).launch(-(-tokens // TOKENS_PER_BLOCK), driver.current_stream(data.device), argument)
 
 
 def _aligned(values: Tensor) -> Tensor:
@@ -77,4 +75,4 @@ def gather(cache: KVCache, slots: Tensor | None, out: Tensor) -> None:
 def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
     kernel, stream = driver.load(variants.MERGE, out.device, THREADS), driver.current_stream(out.device)
     pointers = outs.data_ptr(), lses.data_ptr(), out.data_ptr(), lse.data_ptr()
-    kernel.launch(len(out), stream, MERGE, *pointers, *outs.shape, TYPES[out.dtype])
+    kernel.launch(len(out), stream, MERGE.pack(*pointers, *outs.shape, TYPES[out.dtype]))

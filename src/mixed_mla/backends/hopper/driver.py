@@ -3,8 +3,7 @@
 import contextlib
 import ctypes
 import struct
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -16,45 +15,26 @@ from .jit import Variant, checked
 with contextlib.suppress(ImportError):  # then the back end says that it is unavailable
     from cuda.bindings import driver
 
-ARGUMENT_BYTES = 1024  # more than any kernel's one argument, a struct
 CONFIG = struct.Struct("7I4xQ16x")  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes
-
-
-class _Buffers(threading.local):
-    """A launch releases the GIL while it reads these, so each thread has its own."""
-
-    def __init__(self) -> None:
-        config, argument = (ctypes.create_string_buffer(size) for size in (CONFIG.size, ARGUMENT_BYTES))
-        self.all = config, argument, (ctypes.c_void_p * 1)(ctypes.addressof(argument))
-
-
-_buffers = _Buffers()
 
 
 def current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
-def current_capture(device: torch.device, stream: int) -> int:
-    """The id of the graph capture that is under way on the device's current stream, or 0."""
-    if not stream:  # the default stream cannot be captured
+def current_capture(stream: int) -> int:
+    """The id of the graph capture that is under way on the current stream, which this is, or 0."""
+    if not stream or not torch._C._cuda_isCurrentStreamCapturing():  # the default one cannot be captured
         return 0
-    if torch._C._cuda_getDevice() == device.index and not torch._C._cuda_isCurrentStreamCapturing():
-        return 0
-    status, capture = checked(driver.cuStreamGetCaptureInfo(stream))[:2]
-    return int(capture) if status else 0
+    return int(checked(driver.cuStreamGetCaptureInfo(stream))[1])
 
 
-def allocate(size: int, device: torch.device, stream: int) -> int:
-    """An address from torch's allocator, without the cost of making a tensor."""
-    if torch._C._cuda_getDevice() == device.index:
-        return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
-    return torch.cuda.caching_allocator_alloc(size, device, stream)
+def allocator() -> tuple[Callable[[int, int], int], Callable[[int], None]]:
+    """Torch's `allocate(size, stream)` and `free(address)` on the current device, with no tensor to make.
 
-
-def free(address: int) -> None:
-    """Work that is already on the stream may still use the memory."""
-    torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+    Work that is already on the stream may still use what is freed.
+    """
+    return torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
 
 
 @cache
@@ -108,15 +88,18 @@ class Kernel:
             function = checked(driver.cuModuleGetFunction(module, variant.kernel.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-        self.function, self.start = ctypes.c_void_p(int(function)), _library().cuLaunchKernelEx
+        self.index, self.function, self.start = (
+            device.index,
+            ctypes.c_void_p(int(function)),
+            _library().cuLaunchKernelEx,
+        )
 
-    def launch(self, blocks: int, stream: int, layout: struct.Struct, *fields: object) -> None:
-        """The kernel's one argument is `fields`, packed by `layout`."""
-        config, argument, pointers = _buffers.all
-        CONFIG.pack_into(config, 0, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream)
-        layout.pack_into(argument, 0, *fields)
+    def launch(self, blocks: int, stream: int, argument: bytes) -> None:
+        """Each kernel takes one argument, a struct."""
+        config = CONFIG.pack(blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream)
+        pointers = ctypes.byref(ctypes.c_char_p(argument))
         # The usual case is tried first. It fails, harmlessly, in a thread that has no context yet.
-        if torch._C._cuda_getDevice() != self.device.index or self.start(config, self.function, pointers, None):
+        if torch._C._cuda_getDevice() != self.index or self.start(config, self.function, pointers, None):
             with _context(self.device):
                 checked((driver.CUresult(self.start(config, self.function, pointers, None)),))
 

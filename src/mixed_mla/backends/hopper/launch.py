@@ -24,6 +24,7 @@ def build(spec: Spec) -> Launcher:
     shapes = arguments.shapes(spec, grid)
     packing = struct.Struct(f"14Qf4x{len(shapes)}s")
     q_rotary_offset = LATENT * spec.q.dtype.itemsize
+    allocate, free = driver.allocator()
 
     def launch(
         q: Tensor,
@@ -38,12 +39,9 @@ def build(spec: Spec) -> Launcher:
     ) -> None:
         (data, scales, rope), (indptr, indices, lengths) = cache._tensors, layout._tensors
         stream, query = driver.current_stream(device), q.data_ptr()
-        counters, partials = scratch.counters(device, stream), driver.allocate(partial_bytes, device, stream)
+        counters, partials = scratch.counters(device, stream), allocate(partial_bytes, stream)
         try:
-            kernel.launch(
-                blocks,
-                stream,
-                packing,
+            argument = packing.pack(
                 0 if indptr is None else indptr.data_ptr(),
                 0 if lengths is None else lengths.data_ptr(),
                 0 if indices is None else indices.data_ptr(),
@@ -61,7 +59,8 @@ def build(spec: Spec) -> Launcher:
                 softmax_scale,
                 shapes,
             )
+            kernel.launch(blocks, stream, argument)
         finally:
-            driver.free(partials)
+            free(partials)
 
     return Launcher(launch, partial_bytes + scratch.counter_bytes(device))

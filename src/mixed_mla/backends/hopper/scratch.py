@@ -31,7 +31,7 @@ def counters(device: torch.device, stream: int) -> int:
     A graph can be replayed on any stream and at any time, so each capture gets its own, for good. They lie
     outside torch's allocator: a graph then needs no node to zero them, and its pool holds nothing of ours.
     """
-    key = device, stream, driver.current_capture(device, stream)
+    key = device, stream, driver.current_capture(stream)
     return _counters.get(key) or _assign(key)
 
 

@@ -8,9 +8,7 @@ constexpr int TILE = 64;                 // tokens: the M of wgmma
 // A block's warpgroups form a pipeline. The producer copies tiles. The scorers take them in turn, and make
 // probabilities. The accumulators weigh the values by those, and share the columns. Few rows leave most of the
 // work in decoding, which is the scorers'; many fill the accumulators' registers.
-#ifndef SCORERS
 constexpr int SCORERS = ROWS == 64 ? 1 : 2, ACCUMULATORS = 3 - SCORERS;
-#endif
 constexpr int WARPGROUP = 128, CONSUMERS = (SCORERS + ACCUMULATORS) * WARPGROUP, THREADS = CONSUMERS + WARPGROUP;
 
 struct IndexTensor {

@@ -6,10 +6,9 @@
 
 // Registers of a thread. The warpgroups trade those that the launch gave them.
 constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
-#ifndef PRODUCER_REGISTERS
-constexpr int PRODUCER_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 72 : 56, SCORER_REGISTERS = ROWS < 64 ? 128 : FAMILY == PLAIN ? 120 : 104,
-              ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 184 : FAMILY == PLAIN ? 168 : 176;
-#endif
+constexpr int PRODUCER_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 72 : 56;
+constexpr int SCORER_REGISTERS = ROWS < 64 ? 128 : FAMILY == PLAIN ? 120 : 104;
+constexpr int ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 184 : FAMILY == PLAIN ? 168 : 176;
 static_assert(PRODUCER_REGISTERS + SCORERS * SCORER_REGISTERS + ACCUMULATORS * ACCUMULATOR_REGISTERS <=
               THREADS / WARPGROUP * LAUNCH_REGISTERS);
 
@@ -56,28 +55,22 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
 DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) {
   TileTurn tile;
   HandoffTurn turn;
-  SplitTurn split_turn;
-#ifdef DRY
-  ROLLED for (bool dry = true;; dry = false) {
-#else
-  ROLLED for (constexpr bool dry = false;;) {
-#endif
+  ROLLED for (SplitTurn split_turn;; split_turn.next()) {
     shared.split_ring.wait_full(split_turn);
     const Split& split = shared.splits[split_turn.stage];
     if (uniform(split.workers) == 0) break;
     if (in_warpgroup() == 0) prefetch(Partials(args, split).counter);
     Output out = {};
-    ROLLED for (int left = dry ? 0 : uniform(split.tokens);; left -= TILE, turn.next()) {
-      if (!dry) shared.handoff_ring.wait_full(turn);
+    ROLLED for (int left = uniform(split.tokens);; left -= TILE, turn.next()) {
+      shared.handoff_ring.wait_full(turn);
       accumulate(out, shared.tiles[tile.stage], shared.handoffs[turn.stage]);
-      if (FAMILY != MXFP4 && !dry) shared.tile_ring.release(tile), tile.next();
+      if (FAMILY != MXFP4) shared.tile_ring.release(tile), tile.next();
       if (left <= TILE) break;
       shared.handoff_ring.release(turn);
     }
-    finish(args, split, dry ? 0 : split.rows, out, unit, shared.handoffs[turn.stage], shared);
-    if (dry) continue;
+    finish(args, split, out, unit, shared.handoffs[turn.stage], shared);
     shared.handoff_ring.release(turn), turn.next();
-    shared.split_ring.release(split_turn), split_turn.next();
+    shared.split_ring.release(split_turn);
   }
 }
 
@@ -92,10 +85,6 @@ DEVICE void prepare(const Arguments& args, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Arguments args) {
   Shared& shared = *(Shared*)dynamic_shared();
   u32 role = warpgroup();
-#ifdef TOUCH
-  u32 touched = ((const u32*)&args)[min(threadIdx.x / 32 % 8 * 16 + 12, u32(sizeof(args) / 4 - 1))];
-  if (role < 2 && threadIdx.x >= 32 && touched == 0x12345679) shared.gains[0] = 0;
-#endif
   if (role == CONSUMERS / WARPGROUP) keep_registers<PRODUCER_REGISTERS>(), produce(args, shared), leave();
   float unit = Format::unit(args.scales), q_unit = args.q_scale ? __ldg(args.q_scale) : 1;
   prepare(args, shared);

@@ -54,7 +54,8 @@ DEVICE void store_partial(Partial& partial, u32 rows, const Output& out, const H
   }
 }
 
-DEVICE void finish(const Arguments& args, const Split& split, u32 rows, Output& out, float unit, const Handoff& handoff, Shared& shared) {
+DEVICE void finish(const Arguments& args, const Split& split, Output& out, float unit, const Handoff& handoff, Shared& shared) {
+  u32 rows = split.rows;
   bool alone = uniform(split.workers) == 1, leader = threadIdx.x == FIRST_ACCUMULATOR * WARPGROUP;
   u32 unstarted = leader && !alone ? load_relaxed(started(args)) : 0;
   UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
@@ -64,7 +65,6 @@ DEVICE void finish(const Arguments& args, const Split& split, u32 rows, Output& 
   if (alone) return store_output(args, split, rows, out, handoff);
   Partials partials(args, split);
   store_partial(partials.all[Partials::index(split.rank)], rows, out, handoff);
-  if (!rows) return;
   sync(ALL_ACCUMULATORS, ACCUMULATORS * WARPGROUP);
   if (leader) shared.duties[split.rank == 0] = arrive(partials.counter, split.workers, unstarted == 0);
 }

@@ -129,15 +129,8 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     if (!first) prefetch_query(args, split);
     ROLLED for (int left = max(split.tokens, 1); left > 0; left -= TILE, tile.next()) {
       u32 page, in_page, mark = finder.next(args.shapes, page, in_page);
-#ifdef AHEAD_L2
-      if (in_group() < 4 && !mark && !first && (AHEAD_L2 == 1 || args.shapes.crew.remainder(blockIdx.x) == 0))
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(args.data + args.shapes.data(page, in_page)), "r"((Format::CHUNKS - args.shapes.rope_apart * Format::ROTARY_CHUNKS) * 16));
-#endif
       shared.tile_ring.wait_empty(tile);
       bool run = FAMILY == MXFP4 && MODE != SLOTS && args.shapes.in_bulk && left >= TILE && uniform(mark) == 0;
-#ifdef NO_BULK
-      run = false;
-#endif
       mark = run ? copy_run(args, page, in_page, shared, tile.stage) : copy_tile(args, page, in_page, mark, shared, tile.stage);
       if (in_group() < 4) shared.marks[tile.stage][Finder::token()] = mark;
       arrive_after_copies(shared.tile_ring.full + tile.stage);

@@ -1,14 +1,10 @@
 // Every instruction that the kernels need beyond CUDA C++, behind a name.
 #pragma once
 
-#ifdef MOVING_SHARED
 DEVICE u8* dynamic_shared() {
   extern __shared__ __align__(1024) u8 bytes[];
   return bytes;
 }
-#else
-DEVICE u8* dynamic_shared() { return (u8*)__cvta_shared_to_generic(1024); }
-#endif
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 
 // Arithmetic.

@@ -4,9 +4,7 @@
 #include "consumer.cuh"
 
 constexpr int STEPS = WIDTH / 16, LATENT_STEPS = LATENT / 16;
-#ifndef ROUND
 constexpr int ROUND = ROWS == 64 ? 2 : 4;  // steps that are decoded together
-#endif
 
 DEVICE void multiply_plain(float (&s)[RESULTS], const u8* tile, const u8* q) {
   u64 keys = Panels<TILE>::operand(tile), query = QueryPanels::operand(q);
@@ -110,7 +108,10 @@ DEVICE void multiply_mxfp4(float (&s)[RESULTS], Tokens& tokens, const u8* tile, 
   u32 top = tops[0] + (tops[1] << 16);
   UNROLL for (int step = 1; step < 4; step *= 2) top = max_halves(top, __shfl_xor_sync(~0u, top, step));
   int largest[2] = {int(top & 0xFFFF), int(top >> 16)};
-  UNROLL for (int half = 0; half < 2; ++half) tokens.exponents[half] = largest[half] - 127;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    tokens.exponents[half] = largest[half] - 127;
+    if (largest[half] == 0xFF) tokens.marks[half] = __float_as_uint(NOT_A_NUMBER);
+  }
 
   multiply_steps(s, q, [&](int step, u32 (&a)[4]) {
     if (step % 8 == 8 - ROUND) read(step / 8 + 1);

@@ -44,9 +44,7 @@ struct alignas(128) Handoff {
 enum Duty { NO_DUTY, AWAIT_AND_MERGE_SLICE, MERGE_SLICE, MERGE_ALL };
 
 // One for each scorer and one for the accumulators, but where 16-bit tiles and their query leave no room.
-#ifndef HANDOFFS
 constexpr int HANDOFFS = FAMILY == PLAIN && ROWS == 64 ? 1 : SCORERS + 1;
-#endif
 constexpr bool SUMS_IN_SHARED = HANDOFFS > 1;  // if not, there is one scorer, and it keeps them
 constexpr int SPLITS = 4;
 
@@ -77,11 +75,8 @@ template <int STAGES> struct SharedWith {
   }
 };
 
-// As many tiles as fit.
-#ifndef MAX_STAGES
-#define MAX_STAGES 6
-#endif
-template <int STAGES = MAX_STAGES> constexpr int stages_that_fit() {
+// As many tiles as fit, up to 4: more in flight only crowd the memory system.
+template <int STAGES = 4> constexpr int stages_that_fit() {
   if constexpr (sizeof(SharedWith<STAGES>) <= SHARED_BYTES) return STAGES;
   else return stages_that_fit<STAGES - 1>();
 }

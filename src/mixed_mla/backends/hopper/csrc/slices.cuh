@@ -54,23 +54,18 @@ template <int DEEP> struct Blend {
 };
 
 // A thread keeps WIDE cells in flight. Where there are many partials or the slice is small, lanes share a cell.
-// `await()` returns the block's duty. Before it, a round with no cells brings the code into the instruction cache.
+// `await()` returns the block's duty. The first round works out its addresses before that.
 template <int WIDE, int DEEP, class Await> DEVICE void merge_slices(const Arguments& args, const Split& split, Await await) {
   u32 n = split.workers, cells = split.rows * ROW_CELLS, slice = (cells + n - 1) / n;
   int to_hold = 32 - __clz((n - 1) / DEEP), to_fill = __clz(slice - 1) - __clz(MERGERS - 1);  // 32 * 8 is more than the SMs
   u32 spread = WIDE > 1 ? 0 : min(max(to_hold, to_fill), 5), lanes = 1 << spread, part = threadIdx.x & (lanes - 1);
   u32 base = split.rank * slice, end = min(base + slice, cells), count = (n + lanes - 1 - part) >> spread;
   bool deep = n > 4 * lanes;
-#ifdef NO_DRY_MERGE
-  ROLLED for (u32 round = 1; round < 2 || base < end; ++round) {
-#else
-  ROLLED for (u32 round = 0; round < 2 || base < end; ++round) {
-#endif
+  ROLLED for (bool first = true; first || base < end; first = false) {
     auto cell = [&](int c) { return base + c * MERGERS + (threadIdx.x >> spread); };
-    u32 limit = round ? end : 0;
     Blend<DEEP> blends[WIDE];
     UNROLL for (int c = 0; c < WIDE; ++c) blends[c].locate(args, split, cell(c), part, lanes);
-    if (round == 1) {
+    if (first) {
       Duty duty = await();
       if (duty == NO_DUTY) return;
       if (duty == MERGE_ALL) {
@@ -79,15 +74,15 @@ template <int WIDE, int DEEP, class Await> DEVICE void merge_slices(const Argume
       }
     }
     UNROLL for (int c = 0; c < WIDE; ++c)
-      if (cell(c) < limit) blends[c].load(deep);
+      if (cell(c) < end) blends[c].load(deep);
     UNROLL for (int c = 0; c < WIDE; ++c) {
       u32 pairs[4];
       float lse = blends[c].sum_up(pairs, count, lanes, deep, args.shapes.out_type == FP16);
-      if (part || cell(c) >= limit) continue;
+      if (part || cell(c) >= end) continue;
       store_cell(blends[c].place, pairs);
       if (args.lse && cell(c) % ROW_CELLS == 0) store_lse(args, split, cell(c) / ROW_CELLS, lse);
     }
-    if (round) base += WIDE * MERGERS >> spread;
+    base += WIDE * MERGERS >> spread;
   }
 }
 

@@ -3,9 +3,7 @@
 #pragma once
 #include "scores.cuh"
 
-#ifndef VALUE_ROUND
 constexpr int VALUE_ROUND = 64 / ROWS;  // steps that are decoded together
-#endif
 constexpr int SIDES = 2 / ACCUMULATORS;
 using Output = float[SIDES][4][RESULTS];  // for each side, 4 times the warp's 16 columns, by all rows
 

@@ -22,7 +22,16 @@ from mixed_mla.backends import hopper
 from mixed_mla.backends.hopper import driver, jit
 
 HERE = Path(__file__).parent
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv", "-w"]
+FLAGS = [
+    "-std=c++17",
+    "-O1",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    "-fwrapv",
+    "-w",
+]
 FLAGS += ["-fcf-protection=none"] if os.uname().machine == "x86_64" else []
 
 
@@ -49,21 +58,21 @@ class Card:
         self.sms, self.resident = sms, resident
         self.busy, self.buffers = threading.Lock(), {}
 
-    def allocate(self, size, device, stream):
+    def allocate(self, size, stream):
         buffer = torch.full((size,), 0xFF, dtype=torch.uint8)  # NaN in every type
         self.buffers[buffer.data_ptr()] = buffer
         return buffer.data_ptr()
 
     def permanent_zeros(self, size, device):
-        address = self.allocate(size, device, 0)
+        address = self.allocate(size, 0)
         self.buffers[address].zero_()
         return address
 
     def load(self, variant, device, threads, shared_bytes=0):
-        def launch(blocks, stream, layout, *fields):
-            size, shared = ctypes.c_size_t(layout.size), ctypes.c_size_t(shared_bytes)
+        def launch(blocks, stream, argument):
+            size, shared = ctypes.c_size_t(len(argument)), ctypes.c_size_t(shared_bytes)
             with self.busy:
-                outcome = _library(variant).emulate(layout.pack(*fields), size, blocks, threads, shared, self.resident)
+                outcome = _library(variant).emulate(argument, size, blocks, threads, shared, self.resident)
             assert outcome == 0, ["", "Python and C++ disagree on the arguments' size", "deadlock"][outcome]
 
         return mock.Mock(launch=launch)
@@ -71,14 +80,16 @@ class Card:
     @contextlib.contextmanager
     def plugged_in(self):
         """Within this, `backend="hopper"` takes CPU tensors."""
-        stand_ins = {"load": self.load, "allocate": self.allocate, "free": self.buffers.pop}
+        stand_ins = {"load": self.load, "allocator": lambda: (self.allocate, self.buffers.pop)}
         stand_ins |= {"sm_count": lambda _: self.sms, "current_stream": lambda _: 0}
         stand_ins |= {"permanent_zeros": self.permanent_zeros}
         with (
             mock.patch.multiple(driver, **stand_ins),
             mock.patch.object(hopper, "unavailable", lambda _: None),
             mock.patch.multiple(hopper.scratch, _counters={}, _spare={}),
-            mock.patch.object(dispatch, "BACKENDS", sorted(dispatch.BACKENDS, key=lambda name: name != "cpu")),
+            mock.patch.object(
+                dispatch, "BACKENDS", sorted(dispatch.BACKENDS, key=lambda name: name != "cpu")
+            ),
         ):
             try:
                 self._forget()

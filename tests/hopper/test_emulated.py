@@ -1,0 +1,51 @@
+"""The kernels' own source on a CPU: schedules, merges and decoding. `pytest --emulate` runs every test so."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from emulator import Card
+from support import EMULATED, assert_same_bits, assert_solves, spread, with_tensors
+
+from mixed_mla.testing import make_problem
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+
+KERNELS = [
+    ("bf16", "ragged", 16),
+    ("fp16", "sparse", 64),
+    ("fp8", "paged", 32),
+    ("fp8_fnuz", "page_list", 16),
+    ("fp8_block", "sparse", 128),
+    ("mxfp4", "ragged", 16),
+    ("mxfp4", "paged", 64),
+]
+SCHEDULES = {"teams": [300, 300], "line": [700, 0, 65, 130], "one_request": [900], "many": [70, 1, 9] * 5}
+
+
+@pytest.mark.parametrize(("format", "layout", "heads"), KERNELS)
+def test_each_schedule_gives_the_same_bits_however_few_blocks_run_at_once(format, layout, heads):
+    for lengths in SCHEDULES.values():
+        problem, outs = make_problem(format, lengths, layout=layout, heads=heads, score_std=8), []
+        for resident in 6, 1:
+            with Card(sms=6, resident=resident).plugged_in():
+                outs.append(EMULATED.check(problem)[0])
+        assert_same_bits(*outs)
+
+
+@pytest.mark.parametrize("format", ["bf16", "mxfp4"])
+def test_an_fp8_query_is_widened(format):
+    problem = make_problem(format, [130, 9])
+    q = problem.q.to(torch.float8_e4m3fn)
+    with Card().plugged_in():
+        results = EMULATED.decode(replace(problem, q=q), q_scale=torch.tensor(0.5))
+    assert_solves(replace(problem, q=q.double() * 0.5), *results)
+
+
+@pytest.mark.parametrize(("gap", "start"), [(0, 15), (1, 3), (6, 0), (30, 7), (31, 1)])
+def test_whole_mxfp4_tiles_take_scales_of_any_stride(gap, start):
+    problem = make_problem("mxfp4", [200, 129])
+    cache = with_tensors(problem.cache, scales=spread(problem.cache.scales, gap, start))
+    with Card().plugged_in():
+        EMULATED.check(problem, cache=cache)
