@@ -27,7 +27,7 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
     if (uniform(split.workers) == 0) break;
     load_query(args, split, scale, shared);
     int length = uniform(max(split.tokens, 1)), seen = uniform(split.seen);
-    Softmax softmax;
+    Softmax softmax(shared);
     ROLLED for (int done = 0; done < length; done += TILE, tile.next(), last_turn = turn, turn.next()) {
       if (SCORERS > 1 && skip--) continue;
       skip = SCORERS - 1;
@@ -42,8 +42,7 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
       if (seen < min(done + TILE, length)) mask_causal(scores, args.shapes, split.first_row, seen - done);
       if (done == 0) softmax.start();
       else shared.handoff_ring.wait_full(last_turn), softmax.take_over(shared.handoffs[last_turn.stage]);
-      softmax.update(scores, tokens, done == 0, handoff, shared);
-      softmax.hand_over(handoff, shared);
+      softmax.update(scores, tokens, done == 0, handoff);
       if (done + TILE >= length) softmax.conclude(handoff);
       shared.handoff_ring.publish(turn);
     }

@@ -40,11 +40,12 @@ DEVICE void store_partial(Partial& partial, u32 rows, const Output& out, const H
   }
   int exponent = max(int(__reduce_max_sync(~0u, __float_as_uint(top)) >> 23) - 127 - 14, -126);
   UNROLL for (int own = 0; own < SIDES; ++own) {
-    u32 eight = 4 * side(own) + warp();
+    uint4* cells = partial.cells + row(0) * ROW_CELLS + 8 * (4 * side(own) + warp()) + quad();
     UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
       u32 pairs[4];
       pack_cell(pairs, out[own], r, power_of_two(-exponent), true);
-      if (row(r) < rows) partial.cells[row(r) * ROW_CELLS + 8 * eight + quad()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      if (ROWS == 64 || row(r) < rows)  // so many tests would not fit the predicate registers
+        cells[(r % 2 + r / 2 * 8) * ROW_CELLS] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
   }
   UNROLL for (u32 first = 0; first < ROWS; first += 32) {

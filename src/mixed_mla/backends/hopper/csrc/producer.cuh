@@ -69,7 +69,7 @@ DEVICE u32 copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Sha
   // and only the last in its rotary part.
   int chunk = int(in_group()) - int(Format::skew(group())), last = chunk + 8 * (LINES - 1);
   bool apart = Format::ROTARY_CHUNKS && last >= LATENT_CHUNKS;
-  u8* to = shared.tiles[stage] + Format::offset(group(), 0, chunk & 7);
+  u8* to = shared.tiles[stage] + afresh(Format::offset(group(), 0, chunk & 7));
   int line_bytes = Format::offset(0, 8, 0), run_bytes = Format::offset(16, 0, 0);
   if (chunk < 0) to -= line_bytes;
   const u8* own_latent = args.data + shapes.data(page, in_page);
@@ -113,7 +113,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
   Schedule schedule(args.shapes, args.shapes.team);
   Work work = schedule.advance(args);
   sync(WHOLE_BLOCK, THREADS);
-  bool stands = !schedule.revise(args, shared.survey), first = true;
+  bool stands = !schedule.revise(args, shared.survey);
   TileTurn tile;
   ROLLED for (SplitTurn turn;; turn.next(), stands = false) {
     if (!stands) work = schedule.advance(args);
@@ -126,7 +126,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     }
     if (!split.workers) break;
     Finder finder(args, work.request, work.from, split.tokens);
-    if (!first) prefetch_query(args, split);
+    if (turn.stage | turn.parity) prefetch_query(args, split);  // the first is wanted at once
     ROLLED for (int left = max(split.tokens, 1); left > 0; left -= TILE, tile.next()) {
       u32 page, in_page, mark = finder.next(args.shapes, page, in_page);
       shared.tile_ring.wait_empty(tile);
@@ -135,7 +135,6 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
       if (in_group() < 4) shared.marks[tile.stage][Finder::token()] = mark;
       arrive_after_copies(shared.tile_ring.full + tile.stage);
       shared.tile_ring.publish(tile);  // the marks
-      first = false;
     }
   }
   wait_for_copies();

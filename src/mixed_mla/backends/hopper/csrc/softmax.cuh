@@ -10,25 +10,20 @@ constexpr float NO_SHIFT = -3e38f;  // finite, so that a row which sees nothing 
 DEVICE int scorer() { return warpgroup() - FIRST_SCORER; }
 
 struct Softmax {
+  Shared& shared;
   float shifts[OWN_ROWS];
-  float sums[OWN_ROWS];  // of the weights of this thread's tokens only
+  float4 kept[OWN_ROWS / 4];
+
+  DEVICE Softmax(Shared& shared) : shared(shared) {}
+  // Of the weights of this thread's tokens only, in four of its rows.
+  DEVICE float4& sums(int four) { return SUMS_IN_SHARED ? shared.sums[four][in_warpgroup()] : kept[four]; }
 
   DEVICE void start() {
     UNROLL for (int r = 0; r < OWN_ROWS; ++r) shifts[r] = NO_SHIFT;
+    UNROLL for (int r = 0; r < OWN_ROWS; r += 4) sums(r / 4) = {};
   }
-  // From the scorer of the last tile. The sums come later, when registers are free.
+  // From the scorer of the last tile.
   DEVICE void take_over(const Handoff& last) { load_rows(shifts, last.shifts); }
-  DEVICE void take_sums(const Shared& shared) {
-    UNROLL for (int r = 0; r < OWN_ROWS && SUMS_IN_SHARED; r += 4) {
-      float4 four = shared.sums[r / 4][in_warpgroup()];
-      sums[r] = four.x, sums[r + 1] = four.y, sums[r + 2] = four.z, sums[r + 3] = four.w;
-    }
-  }
-  DEVICE void hand_over(Handoff& handoff, Shared& shared) const {
-    store_rows(handoff.shifts, shifts);
-    UNROLL for (int r = 0; r < OWN_ROWS && SUMS_IN_SHARED; r += 4)
-      shared.sums[r / 4][in_warpgroup()] = {sums[r], sums[r + 1], sums[r + 2], sums[r + 3]};
-  }
 
   // Leaves each warp's x, combined over its tokens, in handoff.per_warp.
   template <class Combine> static DEVICE void over_tokens(const float (&x)[OWN_ROWS], Handoff& handoff, Combine combine) {
@@ -46,7 +41,7 @@ struct Softmax {
   }
 
   // Raises the shifts to this tile's maxima.
-  DEVICE void raise(const float (&scores)[RESULTS], const Tokens& tokens, bool first, Handoff& handoff, const Shared& shared) {
+  DEVICE void raise(const float (&scores)[RESULTS], const Tokens& tokens, Handoff& handoff) {
     float x[OWN_ROWS];
     UNROLL for (int i = 0; i < RESULTS; ++i) {
       float top = __fadd_ru(scores[i], tokens.exponents[half_of(i)] - P_RESET);
@@ -61,22 +56,24 @@ struct Softmax {
       shifts[r] = shift;
     }
     store_rows(handoff.decays, x);
-    take_sums(shared);
-    UNROLL for (int r = 0; r < OWN_ROWS; ++r) sums[r] = first ? 0 : sums[r] * x[r];
+    UNROLL for (int r = 0; r < OWN_ROWS; r += 4) {
+      float4 old = sums(r / 4);
+      sums(r / 4) = {old.x * x[r], old.y * x[r + 1], old.z * x[r + 2], old.w * x[r + 3]};
+    }
   }
 
-  DEVICE void update(const float (&scores)[RESULTS], const Tokens& tokens, bool first, Handoff& handoff, const Shared& shared) {
+  DEVICE void update(const float (&scores)[RESULTS], const Tokens& tokens, bool first, Handoff& handoff) {
     bool raised = first || outgrown(scores, tokens);
-    if (raised) raise(scores, tokens, first, handoff, shared);
-    else take_sums(shared);
+    if (raised) raise(scores, tokens, handoff);
+    store_rows(handoff.shifts, shifts);
     if (in_warpgroup() == 0) handoff.decayed = raised && !first;
     UNROLL for (int i = 0; i < RESULTS; i += 8) {
-      float p[8];
+      float p[8], w[8];
       UNROLL for (int j = 0; j < 8; ++j) {
-        float weight = exp2_fast(scores[i + j] - shifts[row_of(i + j)]);
-        sums[row_of(i + j)] += weight;
-        p[j] = BLOCK_SCALED ? weight * tokens.largest(half_of(j)) : weight;
+        w[j] = exp2_fast(scores[i + j] - shifts[row_of(i + j)]);
+        p[j] = BLOCK_SCALED ? w[j] * tokens.largest(half_of(j)) : w[j];
       }
+      sums(i / 8) = sums(i / 8) + float4{w[0] + w[2], w[1] + w[3], w[4] + w[6], w[5] + w[7]};
       u32 pairs[4];
       UNROLL for (int j = 0; j < 4; ++j) pairs[j] = pack(IN_FP16, p[2 * j], p[2 * j + 1]);
       store_transposed(handoff.p[2 * warp() + lane() / 8 % 2][2 * i + lane() / 16 * 8 + lane() % 8], pairs);
@@ -86,8 +83,13 @@ struct Softmax {
     async_fence();
   }
 
-  DEVICE void conclude(Handoff& handoff) const {
+  DEVICE void conclude(Handoff& handoff) {
+    float x[OWN_ROWS];
+    UNROLL for (int r = 0; r < OWN_ROWS; r += 4) {
+      float4 four = sums(r / 4);
+      x[r] = four.x, x[r + 1] = four.y, x[r + 2] = four.z, x[r + 3] = four.w;
+    }
     sync(ONE_SCORER + scorer(), WARPGROUP);  // all have read the maxima
-    over_tokens(sums, handoff, [](float a, float b) { return a + b; });
+    over_tokens(x, handoff, [](float a, float b) { return a + b; });
   }
 };
