@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from importlib import import_module
 
 import pytest
 import torch
@@ -9,8 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite("support")
 
-from emulator import Card  # noqa: E402
-from support import EMULATED, Target  # noqa: E402
+from support import EMULATED, INTERPRETED, Target  # noqa: E402
 
 from mixed_mla import dispatch  # noqa: E402
 
@@ -43,7 +43,7 @@ def available_targets(config: pytest.Config) -> list[Target]:
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=dispatch.BACKENDS, help="test this back end alone")
-    parser.addoption("--emulate", action="store_true", help="run the Hopper kernels on the CPU; needs g++")
+    parser.addoption("--emulate", action="store_true", help="run a GPU back end's kernels on the CPU")
 
 
 def pytest_configure(config):
@@ -52,7 +52,7 @@ def pytest_configure(config):
     wanted = config.getoption("backend")
     config.targets = [target for target in available_targets(config) if wanted in (None, target.backend)]
     if config.getoption("emulate"):
-        config.targets = [EMULATED]
+        config.targets = [INTERPRETED if wanted == "triton" else EMULATED]
     if not config.targets:
         raise pytest.UsageError(f"Back end {wanted!r} is not available here. `mixed-mla info` says why.")
 
@@ -65,7 +65,8 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def target(request):
     """Each back end in turn, on each device that it serves."""
-    with Card().plugged_in() if request.param == EMULATED else nullcontext():
+    stand_in = {EMULATED: "emulator", INTERPRETED: "interpreter"}.get(request.param)
+    with import_module(stand_in).Card().plugged_in() if stand_in else nullcontext():
         yield request.param
     if request.param.on_gpu and request.node.get_closest_marker("large"):
         torch.cuda.empty_cache()  # other workers share the card
@@ -89,13 +90,11 @@ def pooled_gpu(gpu):
 @pytest.fixture
 def kernels_loaded(gpu):
     """A function that counts the kernels loaded since the test began, with none loaded before."""
-    if gpu.backend != "hopper":
-        pytest.skip("counts the Hopper back end's kernels")
-    from mixed_mla.backends.hopper import driver
-
+    loader = {"hopper": "hopper.driver", "triton": "triton.jit"}[gpu.backend]
+    load = import_module(f"mixed_mla.backends.{loader}").load
     dispatch.prepare.cache_clear()
-    driver.load.cache_clear()
-    return lambda: driver.load.cache_info().misses
+    load.cache_clear()
+    return lambda: load.cache_info().misses
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,15 @@
 """What the tests share. Problems are made and judged on the host; only the call itself runs on a target."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 import torch
 from torch import Tensor
 
 import mixed_mla as mla
-from mixed_mla import formats, host
+from mixed_mla import dispatch, formats, host
 from mixed_mla.layouts import Layout
 from mixed_mla.spec import result_dtype
 from mixed_mla.testing import LAYOUTS, TOLERANCE, Problem, relative_error
@@ -72,6 +74,22 @@ class Target:
 
 HOST = Target("cpu", torch.device("cpu"))
 EMULATED = Target("hopper", torch.device("cpu"))  # while an emulator.Card is plugged in
+INTERPRETED = Target("triton", torch.device("cpu"))  # while an interpreter.Card is
+
+
+@contextmanager
+def serving_cpu(backend):
+    """A GPU back end accepts CPU tensors, where it is asked for by name."""
+    order = tuple(sorted(dispatch.BACKENDS, key=lambda name: name != "cpu"))
+    with (
+        mock.patch.object(backend, "unavailable", lambda _: None),
+        mock.patch.object(dispatch, "BACKENDS", order),
+    ):
+        try:
+            yield
+        finally:
+            dispatch.prepare.cache_clear()
+            dispatch.for_device.cache_clear()
 
 
 def assert_close(got, want, label="out"):

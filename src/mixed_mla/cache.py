@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import formats
 from .facts import MAX_COUNT, Facts, Raw, raw
-from .formats import MX_SCALES, Format
+from .formats import MX_SCALES, ROTARY, Format
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,16 @@ class Pool:
         """The tensors that have a row for each slot."""
         scales = self.scales if self.format.scaling == "block" else None
         return [facts for facts in (self.data, self.rope, scales) if facts]
+
+    @property
+    def unbroken(self) -> bool:
+        """Whether slots lie at even steps, from page to page too."""
+        return all(page == self.page_size * slot for page, slot in map(self.strides, self.token_tensors))
+
+    @cached_property
+    def rotary_offset(self) -> int:
+        """Bytes from the start of a row of `rope`, or of `data` where there is none, to the rotary values."""
+        return 0 if self.rope else self.format.token_bytes - (self.format.rotary_bytes or 2 * ROTARY)
 
     def strides(self, facts: Facts | None) -> tuple[int, int]:
         """Bytes from page to page, and from slot to slot within a page, in a tensor of at most 3 axes."""

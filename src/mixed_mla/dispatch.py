@@ -14,7 +14,7 @@ from .facts import either, raw
 from .layouts import Layout, addressing_of
 from .spec import Spec, describe
 
-BACKENDS = ("hopper", "cpu")  # in order of preference
+BACKENDS = ("hopper", "triton", "cpu")  # in order of preference
 
 
 def load(name: str) -> Backend:

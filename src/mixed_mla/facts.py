@@ -93,3 +93,14 @@ class Facts(NamedTuple):
     def expect_at_most(self, count: int, what: str) -> None:
         if count > MAX_COUNT:
             raise ValueError(f"{self.name} has {count:,} {what}; the limit is {MAX_COUNT:,}.")
+
+
+def misaligned(*tensors: Facts | None) -> str | None:
+    """Why a kernel's widest accesses cannot reach the rows of these tensors, or None."""
+    for facts in tensors:
+        if facts and not facts.aligned:
+            return (
+                f"every row of {facts.name} must start on a multiple of {ALIGNMENT} bytes, but it starts "
+                f"{facts.skew} past one and has strides of {facts.strides} bytes"
+            )
+    return None

@@ -29,6 +29,11 @@ class Addressing:
     lengths: Facts | None
 
     @property
+    def mode(self) -> str:
+        """How a kernel finds tokens."""
+        return {"ragged": "contiguous", "sparse": "slots"}.get(self.kind, "pages")
+
+    @property
     def tensors(self) -> list[Facts]:
         return [facts for facts in (self.indptr, self.indices, self.lengths) if facts]
 

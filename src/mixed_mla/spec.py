@@ -47,6 +47,16 @@ class Spec:
         """In all requests together."""
         return math.prod(self.q.shape[:-2])
 
+    @property
+    def requests(self) -> int:
+        """Under Sparse, each query is one. An empty call is planned as one, and never launched."""
+        return max(self.queries if self.layout.kind == "sparse" else self.layout.batch, 1)
+
+    @property
+    def shares(self) -> str:
+        """How the tokens are divided, in words."""
+        return "whole requests" if self.batch_invariant else "equal shares of the tokens"
+
     def row_strides(self, facts: Facts) -> tuple[int, int, int]:
         """Bytes from request to request, query to query and head to head, in q, q_rope or out."""
         if facts.ndim == 4:

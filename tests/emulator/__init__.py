@@ -16,8 +16,8 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from support import serving_cpu
 
-from mixed_mla import dispatch
 from mixed_mla.backends import hopper
 from mixed_mla.backends.hopper import driver, jit
 
@@ -52,7 +52,7 @@ def _library(variant):
 
 
 class Card:
-    """`resident` is how many blocks run at once: fewer than the grid's, as beside other work on a real card."""
+    """`resident` blocks run at once: it may be fewer than the grid's, as beside other work on a real card."""
 
     def __init__(self, sms=6, resident=64):
         self.sms, self.resident = sms, resident
@@ -85,19 +85,7 @@ class Card:
         stand_ins |= {"permanent_zeros": self.permanent_zeros}
         with (
             mock.patch.multiple(driver, **stand_ins),
-            mock.patch.object(hopper, "unavailable", lambda _: None),
             mock.patch.multiple(hopper.scratch, _counters={}, _spare={}),
-            mock.patch.object(
-                dispatch, "BACKENDS", sorted(dispatch.BACKENDS, key=lambda name: name != "cpu")
-            ),
+            serving_cpu(hopper),
         ):
-            try:
-                self._forget()
-                yield self
-            finally:
-                self._forget()
-
-    @staticmethod
-    def _forget():
-        dispatch.prepare.cache_clear()
-        dispatch.for_device.cache_clear()
+            yield self

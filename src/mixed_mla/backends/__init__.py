@@ -49,3 +49,9 @@ class Backend(Protocol):
 
     def merge(self, outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
         """`[parts, rows, width]` and `[parts, rows]` into `[rows, width]` and `[rows]`; all contiguous."""
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """With a factor and a shift: `x * factor >> shift` is `x // value` for every x below 2^31."""
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(1 << shift) // value), shift

@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 
+from ...facts import misaligned
 from ...spec import Spec
 from . import codec, driver, jit, launch, variants
 from .codec import append, gather, merge
@@ -27,16 +28,15 @@ def unavailable(device: torch.device) -> str | None:
 
 
 def declines(spec: Spec) -> str | None:
-    return codec.misaligned(spec.q, spec.q_rope, spec.out, spec.pool.data, spec.pool.rope)
+    return misaligned(spec.q, spec.q_rope, spec.out, spec.pool.data, spec.pool.rope)
 
 
 def summary(spec: Spec) -> str:
     grid = variants.plan(spec, driver.sm_count(spec.device))
     format, mode, rows = grid.shape
-    splits = "whole requests" if spec.batch_invariant else "equal shares of the tokens"
     return (
         f"{format}, addressing by {mode.lower()}, tiles of 64 tokens by {rows} query rows; "
-        f"{grid.blocks} blocks in crews of {grid.crew} take {splits}"
+        f"{grid.blocks} blocks in crews of {grid.crew} take {spec.shares}"
     )
 
 

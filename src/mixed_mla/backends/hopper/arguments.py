@@ -7,8 +7,9 @@ import torch
 
 from ...cache import Pool
 from ...facts import Facts
-from ...formats import LATENT, MX_SCALES
+from ...formats import MX_SCALES
 from ...spec import Spec
+from .. import divisor
 from .variants import Grid
 
 TILE, SCALE_ROW_BYTES = 64, 48
@@ -19,12 +20,6 @@ TYPES = {
     torch.float8_e4m3fn: 3,
     torch.float8_e4m3fnuz: 4,
 }
-
-
-def divisor(value: int) -> tuple[int, int, int]:
-    """`x * factor >> shift` is `x // value` for every x below 2^31."""
-    shift = 31 + (value - 1).bit_length()
-    return value, -(-(1 << shift) // value), shift
 
 
 class IndexTensor(ctypes.Structure):
@@ -51,22 +46,10 @@ def _index(facts: Facts | None, as_list: bool = False) -> IndexTensor:
     return IndexTensor(strides, facts.dtype == torch.int64, True)
 
 
-def rotary_offset(pool: Pool) -> int:
-    """Bytes from the start of a row of `rope`, or of `data` where there is none, to the rotary values."""
-    if pool.rope:
-        return 0
-    return (
-        LATENT + 16 if pool.format.name == "fp8_block" else pool.format.token_bytes - pool.format.rotary_bytes
-    )
-
-
 def _in_bulk(pool: Pool, mode: str) -> bool:
     """Whether a whole tile of MXFP4 is one run of bytes, and its scales another that fits their buffer."""
     strides = [pool.strides(facts) for facts in pool.token_tensors]
-    if mode == "PAGES":
-        unbroken = pool.page_size % TILE == 0
-    else:
-        unbroken = pool.data.ndim == 2 or all(page == pool.page_size * slot for page, slot in strides)
+    unbroken = pool.page_size % TILE == 0 if mode == "PAGES" else pool.unbroken
     dense = pool.rope is None and strides[0][1] == pool.format.token_bytes
     return unbroken and dense and MX_SCALES <= strides[-1][1] <= SCALE_ROW_BYTES
 

@@ -6,25 +6,16 @@ import torch
 from torch import Tensor
 
 from ...cache import KVCache, Pool
-from ...facts import ALIGNMENT, Facts
+from ...facts import ALIGNMENT, misaligned
 from ...formats import LATENT
+from .. import divisor
 from . import driver, variants
-from .arguments import TYPES, divisor, rotary_offset
+from .arguments import TYPES
 
 THREADS = 128
 TOKENS_PER_BLOCK = THREADS // 32
 CODEC = struct.Struct("6Q9q4i3I4x")
 MERGE = struct.Struct("4Q3qi4x")
-
-
-def misaligned(*tensors: Facts | None) -> str | None:
-    for facts in tensors:
-        if facts and not facts.aligned:
-            return (
-                f"every row of {facts.name} must start on a multiple of {ALIGNMENT} bytes, but it starts "
-                f"{facts.skew} past one and has strides of {facts.strides} bytes"
-            )
-    return None
 
 
 def load(kernel: str, pool: Pool) -> driver.Kernel:
@@ -38,7 +29,7 @@ def _launch(kernel: str, cache: KVCache, slots: Tensor | None, latent: Tensor, r
     tokens, size = len(latent), latent.dtype.itemsize
     argument = CODEC.pack(
         data.data_ptr(),
-        (data if rope is None else rope).data_ptr() + rotary_offset(pool),
+        (data if rope is None else rope).data_ptr() + pool.rotary_offset,
         0 if scales is None else scales.data_ptr(),
         0 if slots is None else slots.data_ptr(),
         latent.data_ptr(),

@@ -10,13 +10,7 @@ from .jit import Variant
 
 THREADS = 512  # three warpgroups compute, one copies
 ROWS = (16, 32, 64)  # query rows that a block can take: the N of wgmma
-MODES = {
-    "ragged": "CONTIGUOUS",
-    "paged": "PAGES",
-    "page_list": "PAGES",
-    "page_list_last": "PAGES",
-    "sparse": "SLOTS",
-}
+MODES = ("CONTIGUOUS", "PAGES", "SLOTS")
 SHARED_BYTES = 227 << 10  # all that a block can have
 MAX_CREW = 32  # blocks: 128 heads of 16 queries in one pass
 MERGE = Variant("merge")
@@ -48,7 +42,7 @@ class Shape(NamedTuple):
 
 
 def every_variant() -> Iterator[Variant]:
-    for shape in product(FORMATS, dict.fromkeys(MODES.values()), ROWS):
+    for shape in product(FORMATS, MODES, ROWS):
         yield Shape(*shape).variant
     for kernel, format in product(("append", "gather"), FORMATS):
         yield codec(kernel, format)
@@ -75,14 +69,13 @@ class Grid(NamedTuple):
 
 
 def plan(spec: Spec, sms: int) -> Grid:
-    sparse = spec.layout.kind == "sparse"
-    requests = max(spec.queries if sparse else spec.layout.batch, 1)
+    requests = spec.requests
     # A packed q is served as its average request would be. But a row's bits depend on the rows beside it in
     # a block, so batch invariance rules the average out.
     q_len = 1 if spec.q_indptr and spec.batch_invariant else max(_up(spec.queries, requests), 1)
     rows = q_len * spec.heads
     block_rows = next((size for size in ROWS if size >= rows), ROWS[-1])
-    shape = Shape(spec.pool.format.name, MODES[spec.layout.kind], block_rows)
+    shape = Shape(spec.pool.format.name, spec.layout.mode.upper(), block_rows)
     needed = _up(rows, block_rows)
     crew = _up(needed, _up(needed, min(MAX_CREW, sms)))
     workers = sms // crew

@@ -1,0 +1,63 @@
+"""The back end for every GPU that Triton serves with matrix instructions: Ampere on, and AMD's CDNA.
+
+Triton is imported only once a card needs it. `mixed-mla export` joins the modules that import nothing from
+outside this folder into one file.
+"""
+
+import importlib
+from functools import cache
+from typing import Any
+
+import torch
+
+from ...facts import misaligned
+from ...spec import Spec
+
+OLDEST = (3, 6)  # the release of Triton
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("build", "append", "gather", "merge"):
+        return getattr(importlib.import_module(".launch", __name__), name)
+    raise AttributeError(name)
+
+
+@cache
+def unavailable(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"it needs a GPU, and the tensors are on {device}"
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton did not load; install the one that goes with torch ({error})"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST:
+        return f"it needs Triton {OLDEST[0]}.{OLDEST[1]} or later, and this is {triton.__version__}"
+    from .jit import describe
+
+    arch = describe(device)[0]
+    if arch in ("gfx90a", "gfx942", "gfx950") or (arch.startswith("sm_") and int(arch[3:]) >= 80):
+        return None
+    return f"it needs sm_80 or later, gfx90a, gfx942 or gfx950, and this card is {arch}"
+
+
+def declines(spec: Spec) -> str | None:
+    return misaligned(spec.pool.data, spec.pool.rope)
+
+
+def summary(spec: Spec) -> str:
+    from .launch import shape_of, sizes_of
+
+    shape = shape_of(spec)
+    sizes = sizes_of(spec, shape)
+    return (
+        f"{shape.format} on {shape.arch}, addressing by {shape.mode}, tiles of {shape.tokens} tokens by 16 query "
+        f"rows; {sizes.workers * sizes.crew} programs in crews of {sizes.crew} take {spec.shares}"
+    )
+
+
+def warm_up(spec: Spec) -> None:
+    """`build`, which follows, compiles the decode kernels."""
+    from .launch import load_codec
+
+    for name in "append", "gather":
+        load_codec(name, spec.pool, spec.out.dtype)

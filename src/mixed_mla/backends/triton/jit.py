@@ -1,0 +1,71 @@
+"""Compiles a kernel for exactly the types that it declares, and keeps it.
+
+Triton's own launch would look at each argument's value at each call, and compile again for some.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+Launch = Callable[..., None]
+
+
+@cache
+def describe(device: torch.device) -> tuple[str, int]:
+    """The architecture's name, and the count of SMs."""
+    card = torch.cuda.get_device_properties(device)
+    name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    return name, card.multi_processor_count
+
+
+class Constants:
+    """An object's public attributes, as kernels need them. They are all in the key of Triton's disk cache."""
+
+    def __init__(self, source: object) -> None:
+        members = {name: getattr(source, name) for name in dir(source) if not name.startswith("_")}
+        values = {name: value for name, value in members.items() if not inspect.isroutine(value)}
+        self.cache_key = hashlib.sha256(repr(values).encode()).hexdigest()
+        for name, value in values.items():
+            wrapped = tl.tuple([*map(tl.constexpr, value)]) if type(value) is tuple else tl.constexpr(value)
+            setattr(self, name, wrapped)
+
+    def __repr__(self) -> str:
+        return self.cache_key
+
+
+def _type_of(annotation: Any) -> Any:
+    if hasattr(annotation, "_fields"):
+        return annotation(*map(_type_of, annotation.__annotations__.values()))
+    return annotation.mangle() if isinstance(annotation, tl.dtype) else "constexpr"
+
+
+def compile_kernel(function: Any, constant: object, arch: str, **options: object) -> CompiledKernel:
+    """A kernel's last parameter is its one constant."""
+    signature = {name: _type_of(function.fn.__annotations__[name]) for name in function.arg_names}
+    source = ASTSource(function, signature, {function.arg_names[-1]: Constants(constant)})
+    target = GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
+    return triton.compile(source, target, options)
+
+
+@cache
+def load(function: Any, constant: object, device: torch.device, **options: object) -> Launch:
+    """`launch(grid, *arguments)`, on the device's current stream."""
+    with torch.cuda.device(device):
+        compiled = compile_kernel(function, constant, describe(device)[0], **options)
+        compiled[1, 1, 1]  # loads it
+
+    def launch(grid: tuple[int, int, int], *arguments: object) -> None:
+        if torch.cuda.current_device() == device.index:
+            return compiled[grid](*arguments, None)
+        with torch.cuda.device(device):
+            return launch(grid, *arguments)
+
+    return launch

@@ -1,0 +1,107 @@
+"""Who reads which tokens. The grid depends on shapes and the SM count alone; the lengths are read here.
+
+A request's rows are its queries times its heads, and a program takes ROWS of them. A worker is a crew of
+neighbouring programs, which take different rows over the same tokens, and so share one read from memory.
+A request with more rows than a crew holds takes several passes. Passes lie on a line, a step for each tile
+and one more for the query and the output, and every worker takes an equal share of the line.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import IndexStrides, Sizes, Tensors, pointer
+from .shapes import ROWS
+
+MAX_LENGTH = tl.constexpr(2**30)
+SURVEY = tl.constexpr(256)  # requests that are read at once
+
+
+class Request(NamedTuple):
+    """Whatever the tensors hold, its ranges lie inside them."""
+
+    entry: Any  # with the next two, its place in q
+    first_query: Any
+    q_len: Any
+    first: Any  # its first slot, or the first index of its pages
+    length: Any
+    bad: Any  # a value was out of range: it has no tokens, and gets NaN
+
+
+@triton.jit
+def load_index(address: tl.tensor, strides: IndexStrides, outer: tl.tensor, inner: tl.tensor) -> tl.tensor:
+    """An int32 or int64. One that does not fit an int32 becomes -2, which is valid nowhere."""
+    words = pointer(
+        address + outer.to(tl.int64) * strides.outer + inner.to(tl.int64) * strides.inner, tl.int32
+    )
+    low, high = tl.load(words, strides.size > 0, 0), tl.load(words + 1, strides.size > 4, 0)
+    return tl.where((strides.size > 4) & (high != low >> 31), -2, low)
+
+
+@triton.jit
+def read_request(t: Tensors, s: Sizes, number: tl.tensor, C: tl.constexpr) -> Request:
+    """`number` may be a vector."""
+    zero = number * 0
+    if C.mode == "slots":
+        entry, first_query, q_len = number // s.q_len, number % s.q_len, zero + 1
+        first, end = zero, zero + s.list_length
+        given = load_index(t.lengths, s.lengths, entry, first_query)
+    else:
+        entry, given = number, load_index(t.lengths, s.lengths, number, zero)
+        first, end = (
+            load_index(t.indptr, s.indptr, number, zero),
+            load_index(t.indptr, s.indptr, number + 1, zero),
+        )
+        first_query = load_index(t.q_indptr, s.q_indptr, number, zero)
+        end_query = load_index(t.q_indptr, s.q_indptr, number + 1, zero) + s.q_len
+        end = tl.where(s.indptr.size > 0, end, s.list_length)
+        inside = (first_query >= 0) & (first_query <= end_query) & (end_query <= s.queries)
+        q_len = tl.where(inside, end_query - first_query, 0)
+
+    bad = (first < 0) | (end < first) | (end > (s.slots if C.mode == "contiguous" else s.list_length))
+    room = end.to(tl.int64) - first
+    if C.mode == "pages":
+        room *= s.page_size.value
+    length = tl.where(s.lengths.size > 0, given, room)
+    if C.mode == "pages":
+        whole = tl.where(room == 0, 0, tl.where(given < 0, -1, room - s.page_size.value + given))
+        length = tl.where(s.last_page != 0, whole, length)
+    bad |= (length < 0) | (length > room) | (length > MAX_LENGTH)
+    return Request(entry, first_query, q_len, first, tl.where(bad, 0, length).to(tl.int32), bad)
+
+
+@triton.jit
+def tiles_of(request: Request, C: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(tl.maximum(request.length, 1), C.tokens)
+
+
+@triton.jit
+def survey(t: Tensors, s: Sizes, base: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The steps of the requests from `base` on."""
+    numbers = tl.arange(0, SURVEY)
+    request = read_request(t, s, base + tl.minimum(numbers, s.requests - 1 - base), C)
+    passes = tl.cdiv((request.q_len * s.heads).to(tl.uint32), (s.crew * ROWS).to(tl.uint32))
+    return tl.where(numbers < s.requests - base, passes.to(tl.int64) * (1 + tiles_of(request, C)), 0)
+
+
+@triton.jit
+def find_share(t: Tensors, s: Sizes, worker: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The steps in a share, the first request that ends after the worker's begins, and that one's place."""
+    number = worker * 0
+    steps = survey(t, s, number, C)
+    total = tl.sum(steps)
+    for block in range(1, (s.requests - 1) // SURVEY + 1):
+        total += tl.sum(survey(t, s, block * SURVEY + number, C))
+    share = tl.maximum(tl.cdiv(total, s.workers), 1)
+
+    at, searching = total * 0, worker * share < total
+    number = tl.where(searching, 0, s.requests)
+    while searching:
+        before = at + tl.cumsum(steps) <= worker * share
+        passed = tl.sum(before.to(tl.int32))
+        at, number = at + tl.sum(tl.where(before, steps, 0)), number + passed
+        searching = passed == SURVEY
+        if searching:
+            steps = survey(t, s, number, C)
+    return share, number, at

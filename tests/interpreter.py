@@ -1,0 +1,112 @@
+"""Runs the Triton back end on CPU tensors, in Triton's interpreter, with that one's gaps filled."""
+
+import contextlib
+import functools
+import re
+import threading
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from support import serving_cpu
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+from mixed_mla.backends import triton as backend
+from mixed_mla.backends.triton import jit, plan
+from mixed_mla.formats import E2M1
+
+DTYPES = {
+    tl.bfloat16: torch.bfloat16,
+    tl.float16: torch.float16,
+    tl.float32: torch.float32,
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e4b8: torch.float8_e4m3fnuz,
+}
+
+
+def _values(handle):
+    return torch.from_numpy(np.array(handle.data, order="C")).view(DTYPES[handle.dtype.scalar])
+
+
+def _convert(builder, source, type, rounding=None):
+    """The interpreter's own conversions cut bf16 short, and lose NaN."""
+    bytes_ = _values(source).to(DTYPES[type.scalar]).contiguous().view(torch.uint8).numpy()
+    return TensorHandle(bytes_.view(interpreter._get_np_dtype(type.scalar)), type.scalar)
+
+
+def _dot(builder, a, b, sums, *_):
+    return TensorHandle((_values(a).float() @ _values(b).float()).numpy() + sums.data, tl.float32)
+
+
+def _gfx950_conversion(text, constraints, arguments, dtype, **_):
+    """v_cvt_scalef32_pk_bf16_fp4: the byte that op_sel picks, its low nibble first, times a float32."""
+    low, high = map(int, re.fullmatch(r"v_cvt_scalef32_pk_bf16_fp4 .* op_sel:\[(\d),(\d),0\]", text).groups())
+    words, factors = (torch.from_numpy(np.array(x.handle.data, order="C")) for x in arguments)
+    byte, table = words >> 8 * (low + 2 * high), torch.tensor([*E2M1, *(-x for x in E2M1)])
+    pairs = table[torch.stack([byte & 15, byte >> 4 & 15], -1)] * factors.view(torch.float32)[..., None]
+    return tl.tensor(
+        TensorHandle(pairs.bfloat16().view(torch.int32)[..., 0].numpy(), dtype), arguments[0].type
+    )
+
+
+@functools.cache
+def _rewritten(function):
+    return InterpretedFunction(function.fn).rewrite()
+
+
+@contextlib.contextmanager
+def _interpreting():
+    with contextlib.ExitStack() as undo:
+        for user in plan.attend, tl.sum:  # one patches triton.language, the other its core
+            undo.callback(interpreter._patch_lang(user.fn).restore)
+        conversions = dict.fromkeys(("create_fp_ext", "create_fp_trunc", "create_fp_to_fp"), _convert)
+        for patch in (
+            mock.patch.multiple(InterpreterBuilder, create_dot=_dot, **conversions),
+            mock.patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: _rewritten(f)(*a, **k)),
+            mock.patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.item())),
+            mock.patch.object(tl, "inline_asm_elementwise", _gfx950_conversion),
+            np.errstate(all="ignore"),
+        ):
+            undo.enter_context(patch)
+        yield
+
+
+def _scalars(value, type):
+    if isinstance(value, tuple):
+        return type(*map(_scalars, value, type.__annotations__.values()))
+    return tl.tensor(TensorHandle(np.array([value], interpreter._get_np_dtype(type)), type), type)
+
+
+class Card:
+    """Only AMD's architectures will do: NVIDIA's decoders are PTX."""
+
+    busy = threading.Lock()
+
+    def __init__(self, arch="gfx950", sms=6):
+        self.arch, self.sms = arch, sms
+
+    def load(self, function, constant, device, **options):
+        def launch(grid, *arguments):
+            arguments = list(map(_scalars, arguments, function.fn.__annotations__.values()))
+            with self.busy, _interpreting():
+                interpreter.interpreter_builder.set_grid_dim(*grid)
+                constants = jit.Constants(constant)
+                for program in np.ndindex(grid):
+                    interpreter.interpreter_builder.set_grid_idx(*program)
+                    function(*arguments, constants)
+
+        return launch
+
+    @contextlib.contextmanager
+    def plugged_in(self):
+        """Within this, `backend="triton"` takes CPU tensors."""
+        stand_ins = {"load": self.load, "describe": lambda _: (self.arch, self.sms)}
+        with (
+            mock.patch.multiple(jit, **stand_ins),
+            mock.patch.multiple(plan, **stand_ins),
+            serving_cpu(backend),
+        ):
+            yield self

@@ -1,0 +1,76 @@
+"""Compiles the Triton kernels for a card that need not be here, and reads their assembly.
+
+`python tests/triton_backend/assembly.py gfx950` prints the counts for each format.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from typing import NamedTuple
+
+import triton
+
+from mixed_mla.backends.triton import jit, plan
+from mixed_mla.backends.triton.shapes import BITS, Shape
+
+NOTABLE = re.compile(
+    r"v_mfma|v_cvt_\w*fp[48]|(buffer|global)_load|scratch_|ds_|s_barrier|HMMA|BAR|LD[GSL]|ST[SL]"
+)
+
+
+class Summary(NamedTuple):
+    registers: int
+    shared_bytes: int
+    loop: Counter  # the opcodes that a warp runs for a tile
+
+
+def _amd(compiled):
+    text = compiled.asm["amdgcn"]
+    loops = {}
+    for block in re.split(r"\n(?=\.LBB\d+_\d+:|; %bb\.)", text):
+        if inside := re.search(r"Header=(\w+) Depth=2|^\.L(\w+):(?s:.*?)Inner Loop Header: Depth=2", block):
+            loops.setdefault(inside[1] or inside[2], []).extend(re.findall(r"\n\t([a-z]\w+)", block))
+    return int(re.search(r"\.vgpr_count: +(\d+)", text)[1]), loops.values()
+
+
+def _nvidia(compiled):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        text = subprocess.check_output(command, text=True)
+    lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w\s+)?([\w.]+)([^;]*);", text)
+    opcodes = [opcode for opcode, _ in lines]
+    loops = [
+        opcodes[int(operands.split()[-1], 16) // 16 : index + 1]  # 16 bytes an instruction
+        for index, (opcode, operands) in enumerate(lines)
+        if opcode.split(".")[0] == "BRA"
+    ]
+    return int(re.search(r"REG:(\d+)", text)[1]), loops
+
+
+def summarise(shape):
+    """Triton 3.6 emits gfx950's conversions for gfx942 too once it has compiled for both: use a process each."""
+    attend, _ = (
+        jit.compile_kernel(kernel, shape, shape.arch, **options) for kernel, options in plan.kernels(shape)
+    )
+    registers, loops = (_amd if shape.amd else _nvidia)(attend)
+    products = [loop for loop in loops if any(opcode.startswith(("HMMA", "v_mfma")) for opcode in loop)]
+    return Summary(registers, attend.metadata.shared, Counter(min(products, key=len)))
+
+
+def report(shape):
+    registers, shared_bytes, loop = summarise(shape)
+    print(
+        f"{shape.arch} {shape.format} {shape.mode}: {loop.total() * 4 / shape.tokens:.0f} warp instructions a token, "
+        f"{registers} registers, {shared_bytes / 1024:.0f} KB shared\n ",
+        *(f"{opcode}:{count}" for opcode, count in loop.most_common() if NOTABLE.match(opcode)),
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    for format in BITS:
+        report(Shape(sys.argv[1], format))
