@@ -12,10 +12,15 @@ import triton
 import triton.language as tl
 from support import serving_cpu
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import (
+    InterpretedFunction,
+    InterpreterBuilder,
+    InterpreterOptions,
+    TensorHandle,
+)
 
 from mixed_mla.backends import triton as backend
-from mixed_mla.backends.triton import jit, plan
+from mixed_mla.backends.triton import attend, jit, partials, plan, schedule
 from mixed_mla.formats import E2M1
 
 DTYPES = {
@@ -23,7 +28,6 @@ DTYPES = {
     tl.float16: torch.float16,
     tl.float32: torch.float32,
     tl.float8e4nv: torch.float8_e4m3fn,
-    tl.float8e4b8: torch.float8_e4m3fnuz,
 }
 
 
@@ -52,9 +56,14 @@ def _gfx950_conversion(text, constraints, arguments, dtype, **_):
     )
 
 
+def _range(*bounds):
+    """A compiled loop counts in tensors."""
+    return (tl.full([], i, tl.int32) for i in range(*bounds))
+
+
 @functools.cache
 def _rewritten(function):
-    return InterpretedFunction(function.fn).rewrite()
+    return InterpretedFunction(function).rewrite()
 
 
 @contextlib.contextmanager
@@ -65,9 +74,13 @@ def _interpreting():
         conversions = dict.fromkeys(("create_fp_ext", "create_fp_trunc", "create_fp_to_fp"), _convert)
         for patch in (
             mock.patch.multiple(InterpreterBuilder, create_dot=_dot, **conversions),
-            mock.patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: _rewritten(f)(*a, **k)),
+            mock.patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: _rewritten(f.fn)(*a, **k)),
             mock.patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.item())),
             mock.patch.object(tl, "inline_asm_elementwise", _gfx950_conversion),
+            *(mock.patch.object(module, "range", _range) for module in (attend, partials, schedule)),
+            mock.patch.object(
+                interpreter.interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False)
+            ),
             np.errstate(all="ignore"),
         ):
             undo.enter_context(patch)
@@ -85,7 +98,7 @@ class Card:
 
     busy = threading.Lock()
 
-    def __init__(self, arch="gfx950", sms=6):
+    def __init__(self, arch="gfx950", sms=4):
         self.arch, self.sms = arch, sms
 
     def load(self, function, constant, device, **options):
@@ -93,10 +106,9 @@ class Card:
             arguments = list(map(_scalars, arguments, function.fn.__annotations__.values()))
             with self.busy, _interpreting():
                 interpreter.interpreter_builder.set_grid_dim(*grid)
-                constants = jit.Constants(constant)
                 for program in np.ndindex(grid):
                     interpreter.interpreter_builder.set_grid_idx(*program)
-                    function(*arguments, constants)
+                    function(*arguments, constant)
 
         return launch
 

@@ -52,7 +52,6 @@ def _nvidia(compiled):
 
 
 def summarise(shape):
-    """Triton 3.6 emits gfx950's conversions for gfx942 too once it has compiled for both: use a process each."""
     attend, _ = (
         jit.compile_kernel(kernel, shape, shape.arch, **options) for kernel, options in plan.kernels(shape)
     )
@@ -63,8 +62,9 @@ def summarise(shape):
 
 def report(shape):
     registers, shared_bytes, loop = summarise(shape)
+    per_token = loop.total() * shape.tile.warps / shape.tokens
     print(
-        f"{shape.arch} {shape.format} {shape.mode}: {loop.total() * 4 / shape.tokens:.0f} warp instructions a token, "
+        f"{shape.arch} {shape.format} {shape.mode}: {per_token:.0f} warp instructions a token, "
         f"{registers} registers, {shared_bytes / 1024:.0f} KB shared\n ",
         *(f"{opcode}:{count}" for opcode, count in loop.most_common() if NOTABLE.match(opcode)),
         flush=True,

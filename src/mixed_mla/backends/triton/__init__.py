@@ -50,8 +50,8 @@ def summary(spec: Spec) -> str:
     shape = shape_of(spec)
     sizes = sizes_of(spec, shape)
     return (
-        f"{shape.format} on {shape.arch}, addressing by {shape.mode}, tiles of {shape.tokens} tokens by 16 query "
-        f"rows; {sizes.workers * sizes.crew} programs in crews of {sizes.crew} take {spec.shares}"
+        f"{shape.format} on {shape.arch}, addressing by {shape.mode}, tiles of {shape.tokens} tokens "
+        f"by 16 query rows; {sizes.workers * sizes.crew} programs in crews of {sizes.crew} take {spec.shares}"
     )
 
 

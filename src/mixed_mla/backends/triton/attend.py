@@ -1,14 +1,14 @@
-"""MLA decode: a program's splits, each a running softmax over tiles. Query rows are the M of both products."""
+"""A program's splits, each a running softmax over tiles. Query rows are the M of both products."""
 
 import triton
 import triton.language as tl
 
 from .arguments import Sizes, Tensors, pointer
 from .partials import NO_PEAK, clear_partials, finish
-from .planes import exponent_of, interleave
+from .planes import exponent_of, fp4_factors, interleave
 from .rows import Split, load_query
 from .schedule import MAX_LENGTH, Request, find_share, read_request, tiles_of
-from .shapes import LATENT, ROTARY, ROWS
+from .shapes import LARGEST_SCALE, LATENT, ROTARY, ROWS
 from .tiles import (
     load_block_scales,
     load_group_scales,
@@ -16,7 +16,6 @@ from .tiles import (
     load_words,
     look_up,
     place_of,
-    split_block_scales,
 )
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -47,9 +46,11 @@ def attend_split(
     COLUMNS: tl.constexpr = LATENT // C.groups
     HEADROOM: tl.constexpr = 256.0 if C.operand == tl.float16 else 1.0  # keeps small weights in fp16's range
     ids = look_up(t, s, request, start, stop, C)
-    unit = 1.0  # a cached value over its decoded one, but for block scales
+    unit = (
+        1.0 if C.format == "fp8_block" else C.unit
+    )  # a cached value over its decoded one, but for block scales
     if C.format == "fp8" or C.format == "fp8_fnuz":
-        unit = tl.load(pointer(t.scales, tl.float32)) * C.unit
+        unit *= tl.load(pointer(t.scales, tl.float32))
     q_unit = tl.load(pointer(t.q_scale, tl.float32), t.q_scale != 0, 1.0)
     q_latent, q_rotary, gain = load_query(t, s, split, C)
     gain *= softmax_scale * LOG2_E * unit * q_unit
@@ -59,19 +60,18 @@ def attend_split(
     peak = tl.full([ROWS], NO_PEAK, tl.float32)
     mass = tl.zeros([ROWS, TILE], tl.float32)  # summed over tokens once, after the loop
     sums = ((tl.zeros([ROWS, COLUMNS // C.planes], tl.float32),) * C.planes,) * C.groups
-    # Triton does not pipeline loads under 4 bytes wide, nor ids without giving up a stage: these go a tile ahead.
+    # Ids and E8M0 scales go a tile ahead: Triton would give up a stage for the ids, and wait for the scales.
+    factors = 0, 0
     if C.format == "mxfp4":
-        ahead = load_block_scales(t, s, place_of(s, ids, start, stop, C), C)
+        tops = load_block_scales(t, s, place_of(s, ids, start, stop, C), C)
+        factors = [fp4_factors(scales, C) for scales in tops]
     for first in range(start, stop, TILE):
         place = place_of(s, ids, first, stop, C)
         ids = look_up(t, s, request, first + TILE, stop, C)
-        latent_drops, rotary_drops = 0, 0
         if C.format == "mxfp4":
-            largest, latent_drops, rotary_drops = split_block_scales(ahead[0], ahead[1])
             ahead = load_block_scales(t, s, place_of(s, ids, first + TILE, stop, C), C)
         latent = [
-            load_planes(t.data + g * COLUMNS, s.data, place, latent_drops, COLUMNS, C)
-            for g in C.group_numbers
+            load_planes(t.data + g * COLUMNS, s.data, place, factors[0], COLUMNS, C) for g in C.group_numbers
         ]
 
         scores = tl.zeros_like(mass)
@@ -80,16 +80,14 @@ def attend_split(
             scores = add_scores(
                 scores, q_rotary, (load_words(t.rope, s.rope, place, ROTARY, tl.bfloat16, C),)
             )
-            largest = tl.full([TILE], 2.0**-63, tl.float32)
+            largest = tl.full([1, TILE], 2.0**-63, tl.float32)
             for g in tl.static_range(4):
-                scores += add_scores(tl.zeros_like(mass), q_latent[g], latent[g]) * scales[g][None, :]
+                scores += add_scores(tl.zeros_like(mass), q_latent[g], latent[g]) * scales[g]
                 largest = tl.maximum(largest, tl.abs(scales[g]))
         else:
             scores = add_scores(scores, q_latent[0], latent[0])
-            scores = add_scores(scores, q_rotary, load_planes(t.rope, s.rope, place, rotary_drops, ROTARY, C))
+            scores = add_scores(scores, q_rotary, load_planes(t.rope, s.rope, place, factors[1], ROTARY, C))
         scores *= gain[:, None]
-        if C.format == "mxfp4":
-            scores *= largest[None, :]
 
         if not C.runs:
             scores += tl.where(place.bad, float("nan"), tl.where(place.real, 0.0, float("-inf")))[None, :]
@@ -103,19 +101,23 @@ def attend_split(
                 scores = tl.where(place.bad, float("nan"), scores)
 
         # Under fp8_block, a weight times its token's scales must fit fp16.
-        lifted = scores + exponent_of(largest).to(tl.float32)[None, :] if C.format == "fp8_block" else scores
+        lifted = scores + exponent_of(largest).to(tl.float32) if C.format == "fp8_block" else scores
         new_peak = tl.maximum(peak, tl.max(lifted, 1))
         decay, weights = tl.exp2(peak - new_peak)[:, None], tl.exp2(scores - new_peak[:, None])
         peak, mass = new_peak, mass * decay + weights
-        weights *= largest[None, :] if C.format == "mxfp4" else HEADROOM
+        weights *= HEADROOM
         if C.format == "fp8_block":
-            sums = [
-                accumulate(sums[g], decay, weights * scales[g][None, :], latent[g]) for g in C.group_numbers
-            ]
+            sums = [accumulate(sums[g], decay, weights * scales[g], latent[g]) for g in C.group_numbers]
         else:
             sums = (accumulate(sums[0], decay, weights, latent[0]),)
+        if C.format == "mxfp4":
+            factors = [fp4_factors(scales, C) for scales in ahead]
+            tops = tl.maximum(tops[0], ahead[0]), tl.maximum(tops[1], ahead[1])
 
-    total = tl.where(request.bad, float("nan"), tl.sum(mass, 1))
+    bad = request.bad
+    if C.format == "mxfp4":
+        bad |= tl.maximum(tl.max(tops[0]), tl.max(tops[1])) > LARGEST_SCALE  # as is the byte for NaN
+    total = tl.where(bad, float("nan"), tl.sum(mass, 1))
     factor = tl.where(total == 0, 0.0, unit / HEADROOM / total)[:, None]
     finish(t, s, split, [interleave(planes) * factor for planes in sums], peak + tl.log2(total), C)
 
@@ -130,7 +132,8 @@ def attend(t: Tensors, s: Sizes, softmax_scale: tl.float32, C: tl.constexpr) -> 
     worker, own_row = tl.program_id(0) // s.crew, tl.program_id(0) % s.crew * ROWS
     share, number, at = find_share(t, s, worker, C)
     row = worker * 0  # the first of the next pass
-    while (number < s.requests) & (at < (worker + 1) * share):
+    # What Triton would hoist out of this loop would spill.
+    while tl.condition((number < s.requests) & (at < (worker + 1) * share), disable_licm=True):
         request = read_request(t, s, number, C)
         rows, tiles = request.q_len * s.heads - row, tiles_of(request, C)
         first = ((at + 1) // share).to(tl.int32)

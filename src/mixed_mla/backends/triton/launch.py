@@ -13,6 +13,7 @@ from .. import Launcher, divisor
 from . import jit, merging, plan, quantize
 from .arguments import Divisor, IndexStrides, RowStrides, Sizes, SlotStrides
 from .shapes import Shape
+from .tiles import LONGEST_STEP
 
 QUERIES = {
     torch.bfloat16: "bf16",
@@ -32,9 +33,7 @@ def shape_of(spec: Spec) -> Shape:
         if layout.mode == "pages"
         else layout.mode == "contiguous" and pool.unbroken
     )
-    near = all(
-        pool.strides(facts)[1] * tokens < 2**31 for facts in pool.token_tensors
-    )  # offsets in a run are int32
+    near = all(pool.strides(facts)[1] < LONGEST_STEP.value for facts in pool.token_tensors)
     wide = layout.indices is not None and layout.indices.dtype == torch.int64
     aligned = not misaligned(spec.q, spec.q_rope, spec.out)
     return Shape(arch, format, QUERIES[spec.q.dtype], layout.mode, runs and near, wide, aligned)
@@ -140,7 +139,8 @@ def _transfer(name: str, cache: KVCache, slots: Tensor | None, latent: Tensor, r
         raise ValueError(f"The triton back end cannot use this cache: {reason}.")
     transfer = quantize.Transfer._make([
         *_cache_addresses(cache), _address(slots), latent.data_ptr(), rotary.data_ptr(), *_slot_strides(pool),
-        0 if slots is None else slots.stride(0) * slots.dtype.itemsize, latent.stride(0) * size, rotary.stride(0) * size,
+        0 if slots is None else slots.stride(0) * slots.dtype.itemsize,
+        latent.stride(0) * size, rotary.stride(0) * size,
         pool.slots, int(slots is not None and slots.dtype == torch.int64), Divisor(*divisor(pool.page_size)),
     ])  # fmt: skip
     load_codec(name, pool, latent.dtype)((len(latent), 1, 1), transfer)

@@ -18,7 +18,7 @@ def kernels(shape: Shape) -> list[tuple[Any, dict[str, Any]]]:
     matrices = {"matrix_instr_nonkdim": 16} if shape.amd else {}
     overlap = {"launch_pdl": True} if shape.overlaps else {}
     return [
-        (attend, {"num_warps": 4, "num_stages": shape.tile.stages, **matrices}),
+        (attend, {"num_warps": shape.tile.warps, "num_stages": shape.tile.stages, **matrices}),
         (combine, {"num_warps": 1, "num_stages": 1, **overlap}),
     ]
 

@@ -12,6 +12,8 @@ The decoders: "native" is AMD's conversion, or none, and gives one plane; "cvt" 
 import triton
 import triton.language as tl
 
+from .shapes import LARGEST_SCALE
+
 
 @triton.jit
 def power_of_two(exponent: tl.tensor) -> tl.tensor:
@@ -49,9 +51,15 @@ def fp8_plane(words: tl.tensor, PLANE: tl.constexpr, C: tl.constexpr) -> tl.tens
             "=r,r", [words], tl.float16, is_pure=True, pack=2,
         )  # fmt: skip
     elif C.decoder == "ptx":  # fp8_by_bits, two at a time: prmt extends each byte's sign to 16 bits
+        NAN: tl.constexpr = (
+            "and.b32 n, t, 0x7fff7fff; add.u32 n, n, 0x7fff7fff; not.b32 n, n;"
+            "and.b32 n, n, t; prmt.b32 n, n, 0, 0xbb99;"
+            if C.format == "fp8_fnuz"
+            else "add.u32 n, t, 0x00800080; and.b32 n, n, 0x40004000;"
+        )
         plane = tl.inline_asm_elementwise(
-            f"{{.reg .b32 t, nan; prmt.b32 t, $1, 0, {0xA280 + 0x1111 * PLANE}; shl.b32 t, t, 7;"
-            "and.b32 t, t, 0xbf80bf80; add.u32 nan, t, 0x00800080; lop3.b32 $0, t, nan, 0x40004000, 0xf8;}",
+            f"{{.reg .b32 t, n; prmt.b32 t, $1, 0, {0xA280 + 0x1111 * PLANE}; shl.b32 t, t, 7;"
+            f"and.b32 t, t, 0xbf80bf80; {NAN} or.b32 $0, t, n;}}",
             "=r,r", [words], tl.float16, is_pure=True, pack=2,
         )  # fmt: skip
     else:
@@ -66,19 +74,29 @@ def fp4_by_bits(high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fp4_plane(words: tl.tensor, drops: tl.tensor, PLANE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """One nibble of each word as bf16, times 2^-drop."""
+def fp4_factors(scales: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """What a decoder multiplies by, for E8M0 bytes."""
     if C.decoder == "ptx":
-        # One multiplication copies the nibble to bits 15 to 12 and 9 to 6; the mask leaves 2^-126 of its value.
+        factors = (scales.to(tl.int16) + (254 - LARGEST_SCALE)) << 7  # bf16
+    else:
+        factors = power_of_two(scales.to(tl.int32) - (127 if C.decoder == "native" else 127 - 14))
+    return factors
+
+
+@triton.jit
+def fp4_plane(words: tl.tensor, factors: tl.tensor, PLANE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """One nibble of each word, as bf16."""
+    if C.decoder == "ptx":
+        # A product copies the nibble to bits 15 to 12 and 9 to 6; the mask leaves 2^-126 of its value.
         plane = tl.inline_asm_elementwise(
             f"{{.reg .b32 t, zero; shr.u32 t, $1, {PLANE // 2 * 8};"
             f"and.b32 t, t, {0x000F000F << PLANE % 2 * 4};"
             f"mul.lo.u32 t, t, {0x1040 >> PLANE % 2 * 4}; and.b32 t, t, 0x81c081c0;"
             "mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, t, $2, zero;}",
-            "=r,r,r", [words, spread(((253 - drops) << 7).to(tl.int16), 8)], tl.bfloat16, is_pure=True, pack=2,
+            "=r,r,r", [words, spread(factors, 8)], tl.bfloat16, is_pure=True, pack=2,
         )  # fmt: skip
     else:
-        exact = fp4_by_bits(words << (12 - 4 * PLANE)) * spread(power_of_two(14 - drops), 8)
+        exact = fp4_by_bits(words << (12 - 4 * PLANE)) * spread(factors, 8)
         plane = (exact.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     return plane
 
@@ -93,8 +111,8 @@ def fp4_pair(words: tl.tensor, factors: tl.tensor, BYTE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def fp4_native(words: tl.tensor, drops: tl.tensor) -> tl.tensor:
-    factors = spread((127 - drops) << 23, 4)
+def fp4_native(words: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    factors = spread(factors, 4)
     even = tl.join(fp4_pair(words, factors, 0), fp4_pair(words, factors, 2))
     odd = tl.join(fp4_pair(words, factors, 1), fp4_pair(words, factors, 3))
     pairs = tl.join(even, odd)

@@ -92,7 +92,7 @@ def find_share(t: Tensors, s: Sizes, worker: tl.tensor, C: tl.constexpr) -> tl.t
     steps = survey(t, s, number, C)
     total = tl.sum(steps)
     for block in range(1, (s.requests - 1) // SURVEY + 1):
-        total += tl.sum(survey(t, s, block * SURVEY + number, C))
+        total += tl.sum(survey(t, s, block * SURVEY, C))
     share = tl.maximum(tl.cdiv(total, s.workers), 1)
 
     at, searching = total * 0, worker * share < total

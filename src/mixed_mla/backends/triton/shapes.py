@@ -7,23 +7,26 @@ import triton.language as tl
 
 LATENT, ROTARY = tl.constexpr(512), tl.constexpr(64)
 ROWS = tl.constexpr(16)  # query rows to a program: the M of the smallest matrix instruction
+# An E8M0 byte, 2^49. One bf16 factor cannot span all scales and make up for the "ptx" decoder's 2^-126.
+LARGEST_SCALE = tl.constexpr(176)
 
 
 class Tile(NamedTuple):
     tokens: int
     stages: int
     programs_per_sm: int  # as many as registers and shared memory keep resident
+    warps: int = 4
 
 
-# By architecture, then by the bits of a value. Only sm_90 was timed; the rest were chosen from their assembly.
+# For 16-bit values, for runs of fp8, and for the rest, which take more registers to find or to decode.
+# Only sm_90's were timed; the others were chosen from their assembly.
 TILES = {
-    "sm_80": {16: Tile(32, 3, 1), 8: Tile(32, 3, 2), 4: Tile(32, 3, 2)},
-    "sm_90": {16: Tile(32, 3, 2), 8: Tile(64, 3, 2), 4: Tile(64, 3, 2)},
-    "gfx942": {16: Tile(64, 1, 1), 8: Tile(64, 2, 1), 4: Tile(64, 2, 1)},
-    "gfx950": {16: Tile(64, 2, 1), 8: Tile(64, 2, 1), 4: Tile(64, 2, 1)},
+    "sm_80": (Tile(32, 3, 1), Tile(32, 3, 2), Tile(32, 3, 2)),
+    "sm_90": (Tile(32, 3, 2), Tile(64, 3, 2), Tile(32, 3, 2)),
+    "gfx942": (Tile(64, 1, 1), Tile(64, 2, 1), Tile(64, 2, 1)),
+    "gfx950": (Tile(64, 2, 1), Tile(64, 2, 1), Tile(64, 2, 1)),
 }
 BITS = {"bf16": 16, "fp16": 16, "fp8": 8, "fp8_fnuz": 8, "fp8_block": 8, "mxfp4": 4}
-NATIVE = {"gfx942": ("fp8_fnuz",), "gfx950": ("fp8", "fp8_block", "mxfp4")}  # what AMD's hardware converts
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,11 @@ class Shape:
 
     @property
     def tile(self) -> Tile:
-        """Other cards take the tiles of the one with least shared memory. Data-centre Blackwell has sm_90's."""
+        """B200 and B300 have sm_90's shared memory. Other cards take the tiles that need least."""
         other = "gfx942" if self.amd else "sm_90" if self.arch.startswith("sm_10") else "sm_80"
-        return TILES.get(self.arch, TILES[other])[self.bits]
+        return TILES.get(self.arch, TILES[other])[
+            0 if self.bits == 16 else 1 if self.format == "fp8" and self.runs else 2
+        ]
 
     @property
     def tokens(self) -> int:
@@ -64,11 +69,11 @@ class Shape:
     @property
     def decoder(self) -> str:
         """See planes.py."""
-        if self.bits == 16 or self.format in NATIVE.get(self.arch, ()):
+        if self.bits == 16 or (self.arch == "gfx950" and self.format != "fp8_fnuz"):
             return "native"
-        if self.amd or self.format == "fp8_fnuz":
+        if self.amd:
             return "portable"
-        return "cvt" if self.bits == 8 and int(self.arch[3:]) >= 89 else "ptx"
+        return "cvt" if self.format in ("fp8", "fp8_block") and int(self.arch[3:]) >= 89 else "ptx"
 
     @property
     def planes(self) -> int:
@@ -87,8 +92,11 @@ class Shape:
     @property
     def unit(self) -> float:
         """A cached value over its decoded one, but for scales."""
-        by_bits = self.bits == 8 and self.decoder in ("ptx", "portable")
-        return 1.0 if not by_bits else 128.0 if self.format == "fp8_fnuz" else 256.0
+        if self.bits == 4:
+            return 2.0 ** (LARGEST_SCALE.value - 128) if self.decoder == "ptx" else 1.0
+        if self.decoder in ("native", "cvt"):
+            return 1.0
+        return 128.0 if self.format == "fp8_fnuz" else 256.0
 
     @property
     def operand(self) -> Any:

@@ -6,8 +6,11 @@ import triton
 import triton.language as tl
 
 from .arguments import Sizes, SlotStrides, Tensors, pointer, quotient
-from .planes import fp4_native, fp4_plane, fp8_plane
+from .planes import deinterleave, fp4_native, fp4_plane, fp8_plane
 from .schedule import Request
+from .shapes import LATENT
+
+LONGEST_STEP = tl.constexpr(2**23)  # bytes from token to token in a run stay below this
 
 
 class Place(NamedTuple):
@@ -62,73 +65,61 @@ def place_of(s: Sizes, ids: tl.tensor, first: tl.tensor, stop: tl.tensor, C: tl.
 
 
 @triton.jit
-def rows_of(
-    address: tl.tensor, strides: SlotStrides, place: Place, TYPE: tl.constexpr, ALIGNED: tl.constexpr, C: tl.constexpr
-) -> tl.tensor:  # fmt: skip
-    """A pointer to each token's row."""
-    start = address + place.page.to(tl.int64) * strides.page + place.in_page.to(tl.int64) * strides.slot
-    rows = pointer(start, TYPE, ALIGNED)
-    if C.runs:
-        step = strides.slot.to(tl.int32)
-        if ALIGNED:
-            step = (step >> 4) * (128 // TYPE.primitive_bitwidth)  # a product tells Triton what divides it
-        rows += tl.arange(0, C.tokens) * step
-    return rows
-
-
-@triton.jit
 def load_words(
-    address: tl.tensor, strides: SlotStrides, place: Place, COUNT: tl.constexpr, WORD: tl.constexpr, C: tl.constexpr
-) -> tl.tensor:  # fmt: skip
-    rows = rows_of(address, strides, place, WORD, True, C)
-    return tl.load(rows[:, None] + tl.arange(0, COUNT)[None, :], place.real[:, None], 0.0)
+    address: tl.tensor,
+    strides: SlotStrides,
+    place: Place,
+    COUNT: tl.constexpr,
+    WORD: tl.constexpr,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr = True,
+) -> tl.tensor:
+    """The first COUNT of each token's row."""
+    start = address + place.page.to(tl.int64) * strides.page + place.in_page.to(tl.int64) * strides.slot
+    rows, columns = pointer(start, WORD, ALIGNED), tl.arange(0, COUNT)[None, :]
+    if C.runs:  # these steps tell Triton that the offsets are small, and what divides them
+        step = strides.slot.to(tl.int32) & (LONGEST_STEP - 1)
+        if ALIGNED:
+            step = (step >> 4) * (128 // WORD.primitive_bitwidth)
+        words = rows + (tl.arange(0, C.tokens)[:, None] * step + columns)
+    else:
+        words = rows[:, None] + columns
+    return tl.load(words, place.real[:, None], 0.0)
 
 
 @triton.jit
 def load_planes(
-    address: tl.tensor, strides: SlotStrides, place: Place, drops: tl.tensor, COLUMNS: tl.constexpr, C: tl.constexpr
+    address: tl.tensor, strides: SlotStrides, place: Place, factors: tl.tensor,
+    COLUMNS: tl.constexpr, C: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Each is `[tokens, COLUMNS / planes]`."""
     if C.bits == 16:
         planes: tl.tuple = (load_words(address, strides, place, COLUMNS, C.operand, C),)
     elif C.bits == 8 and C.decoder == "native":
-        FLAVOUR: tl.constexpr = tl.float8e4b8 if C.format == "fp8_fnuz" else tl.float8e4nv
-        planes = (load_words(address, strides, place, COLUMNS, FLAVOUR, C).to(tl.float16),)
+        planes = (load_words(address, strides, place, COLUMNS, tl.float8e4nv, C).to(tl.float16),)
     elif C.bits == 8:
         words = load_words(address, strides, place, COLUMNS // 2, tl.int16, C)
         planes = (fp8_plane(words, 0, C), fp8_plane(words, 1, C))
     elif C.decoder == "native":
-        planes = (fp4_native(load_words(address, strides, place, COLUMNS // 8, tl.int32, C), drops),)
+        planes = (fp4_native(load_words(address, strides, place, COLUMNS // 8, tl.int32, C), factors),)
     else:
         words = load_words(address, strides, place, COLUMNS // 4, tl.int16, C)
         planes = ()
         for j in tl.static_range(4):
-            planes += (fp4_plane(words, drops, j, C),)
+            planes += (fp4_plane(words, factors, j, C),)
     return planes
 
 
 @triton.jit
 def load_block_scales(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tuple:
     """MXFP4's E8M0 bytes, latent and rotary."""
-    rows, real = rows_of(t.scales, s.scales, place, tl.uint8, False, C)[:, None], place.real[:, None]
-    return tl.load(rows + tl.arange(0, 16)[None, :], real, 0), tl.load(
-        rows + tl.arange(16, 18)[None, :], real, 0
-    )
-
-
-@triton.jit
-def split_block_scales(latent: tl.tensor, rotary: tl.tensor) -> tl.tuple:
-    """Each token's largest scale, and the exponents by which its latent and rotary blocks fall short of it."""
-    latent, rotary = latent.to(tl.int32), rotary.to(tl.int32)
-    top = tl.maximum(tl.max(latent, 1), tl.max(rotary, 1))
-    largest = tl.where(top == 0xFF, 0x7FC00000, top << 23).to(tl.float32, bitcast=True)
-    return largest, tl.minimum(top[:, None] - latent, 126), tl.minimum(top[:, None] - rotary, 126)
+    latent = load_words(t.scales, s.scales, place, 16, tl.uint8, C, False)
+    return latent, load_words(t.scales + 16, s.scales, place, 2, tl.uint8, C, False)
 
 
 @triton.jit
 def load_group_scales(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tuple:
-    """fp8_block's four, each for all tokens."""
-    rows, scales = rows_of(t.data + 512, s.data, place, tl.float32, True, C), ()
-    for group in tl.static_range(4):
-        scales += (tl.load(rows + group, place.real, 0.0) * C.unit,)  # type: ignore[assignment]
-    return scales
+    """fp8_block's four, each `[1, tokens]`."""
+    return [
+        x.T for x in deinterleave(load_words(t.data + LATENT, s.data, place, 4, tl.float32, C) * C.unit, 4)
+    ]
