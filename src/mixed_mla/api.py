@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -47,6 +47,10 @@ def decode(
     batch_invariant: bool = ...,
     backend: str | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
+@overload
+def decode(
+    q: Values, cache: KVCache, layout: Layout, *, softmax_scale: float, return_lse: bool, **options: Any
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def decode(
     q: Values,
     cache: KVCache,

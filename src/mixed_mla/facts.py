@@ -28,6 +28,11 @@ def either(choices: Collection[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
+def architecture(gpu: torch.device) -> str:
+    card = torch.cuda.get_device_properties(gpu)
+    return card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+
+
 class Facts(NamedTuple):
     name: str  # the argument, as errors call it
     shape: tuple[int, ...]

@@ -59,7 +59,8 @@ def _byte_table(encoding: torch.dtype, dtype: torch.dtype, device: torch.device)
     return codes.to(torch.uint8).view(encoding).to(dtype).to(device)
 
 
-def _look_up(data: Tensor, encoding: torch.dtype, dtype: torch.dtype) -> Tensor:
+def look_up(data: Tensor, encoding: torch.dtype, dtype: torch.dtype) -> Tensor:
+    """The values of `[rows, bytes]`."""
     table = _byte_table(encoding, dtype, data.device)
     return table.index_select(0, data.int().flatten()).view(len(data), data.shape[1] * table[0].numel())
 
@@ -71,7 +72,7 @@ class Fp8(Format):
 
     def decode(self, data: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
         assert scales is not None
-        return _look_up(data, self.dtypes[0], dtype).mul_(scales.to(dtype).reshape(1))
+        return look_up(data, self.dtypes[0], dtype).mul_(scales.to(dtype).reshape(1))
 
 
 class Fp8Block(Format):
@@ -83,7 +84,7 @@ class Fp8Block(Format):
 
     def decode(self, data: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
         codes, factors, rotary = data.split([LATENT, LATENT // FP8_GROUP * 4, ROTARY * 2], 1)
-        groups = _look_up(codes, torch.float8_e4m3fn, dtype).unflatten(1, (-1, FP8_GROUP))
+        groups = look_up(codes, torch.float8_e4m3fn, dtype).unflatten(1, (-1, FP8_GROUP))
         groups *= factors.view(torch.float32)[:, :, None]
         return torch.cat([groups.flatten(1), rotary.view(torch.bfloat16).to(dtype)], 1)
 
@@ -105,8 +106,8 @@ class Mxfp4(Format):
 
     def decode(self, data: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
         assert scales is not None
-        blocks = _look_up(data, torch.float4_e2m1fn_x2, dtype).unflatten(1, (-1, MX_BLOCK))
-        return blocks.mul_(_look_up(scales, torch.float8_e8m0fnu, dtype)[:, :, None]).flatten(1)
+        blocks = look_up(data, torch.float4_e2m1fn_x2, dtype).unflatten(1, (-1, MX_BLOCK))
+        return blocks.mul_(look_up(scales, torch.float8_e8m0fnu, dtype)[:, :, None]).flatten(1)
 
 
 _BF16, _FP16 = (torch.bfloat16,), (torch.float16,)

@@ -4,18 +4,18 @@ import argparse
 import importlib
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from ..bench import cases, timing
-from ..bench.cases import Case, Shape
+from ..bench.cases import Shape
 from ..bench.results import Report
 from ..bench.runner import Runner
 from ..facts import MAX_COUNT, MAX_LENGTH, either
 from ..formats import FORMATS
-from . import machine, plot, table
-from .terminal import UsageError, say, track
+from . import machine, plot, submission, table
+from .terminal import UsageError, say, track, writing
 
 HELP = "check decode, then time it against a kernel that only reads the same bytes"
 
@@ -47,6 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FORMAT",
         help=f"any of {either(FORMATS)} (default: {' '.join(cases.FORMATS)})",
     )
+    parser.add_argument(
+        "--submission",
+        type=Path,
+        metavar="FILE",
+        help="check and time a leaderboard file beside ours; runs its code",
+    )
     machine.add_backend_option(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     parser.add_argument(
@@ -55,14 +61,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"also draw them, as {either(plot.SUFFIXES)}; needs matplotlib",
     )
-
-
-@contextmanager
-def _writing(option: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"{option} cannot write {path}: {error.strerror or error}.") from None
 
 
 def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
@@ -78,43 +76,66 @@ def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
             raise UsageError("--plot needs matplotlib. Install it: pip install 'mixed-mla[plot]'") from None
     for option, path in ("--json", json_path), ("--plot", plot_path):
         if path:
-            with _writing(option, path):
+            with writing(option, path):
                 existed = path.is_symlink() or path.exists()
                 path.open("ab").close()
                 if not existed:
                     path.unlink()
 
 
-def _cases(arguments: argparse.Namespace, on_cpu: bool) -> list[Case]:
+def _check_options(arguments: argparse.Namespace) -> None:
+    if arguments.shapes and arguments.suite == "serving":
+        raise UsageError("--shapes does not go with --suite serving, which has its own.")
+    if path := arguments.submission:
+        others = {
+            "--suite serving": arguments.suite == "serving",
+            "--formats": arguments.formats,
+            "--plot": arguments.plot,
+        }
+        for option, given in others.items():
+            if given:
+                raise UsageError(f"{option} does not go with --submission.")
+        if path.suffix != ".py" or not path.is_file():
+            raise UsageError(f"--submission is {path}; expected a Python file.")
+        if arguments.json and arguments.json.resolve() == path.resolve():
+            raise UsageError(f"--json and --submission both name {path}; expected two files.")
+    _check_outputs(arguments.json, arguments.plot)
+
+
+def _run_suite(arguments: argparse.Namespace, shapes: list[Shape], device: torch.device) -> Report:
     formats = list(dict.fromkeys(arguments.formats or ()))
     if arguments.suite == "serving":
-        return cases.serving(formats, cases.CPU_SHRINK if on_cpu else 1)
-    shapes = arguments.shapes or (cases.CPU_SHAPES if on_cpu else cases.LEADERBOARD_SHAPES)
-    return cases.leaderboard(list(dict.fromkeys(shapes)), formats)
+        chosen = cases.serving(formats, cases.CPU_SHRINK if device.type == "cpu" else 1)
+    else:
+        chosen = cases.leaderboard(shapes, formats)
+    runner = Runner(device, arguments.backend)
+    results = [runner.run(case) for case in track(chosen, lambda case: f"{case.format}, {case.name}")]
+    return Report(
+        arguments.suite, machine.name_of(device), machine.versions(), timing.method(device), results
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.shapes and arguments.suite == "serving":
-        raise UsageError("--shapes does not go with --suite serving, which has its own.")
-    _check_outputs(arguments.json, arguments.plot)
+    _check_options(arguments)
     device = machine.choose_device(arguments.backend)
     on_cpu = device.type == "cpu"
     if on_cpu:
         smaller = "" if arguments.shapes else ", with smaller shapes that suit it"
         say(f"{machine.why_cpu(arguments.backend)}, so this runs on the CPU{smaller}.")
-
-    runner = Runner(device, arguments.backend)
-    chosen = track(_cases(arguments, on_cpu), lambda case: f"{case.format}, {case.name}")
-    results = [runner.run(case) for case in chosen]
-    report = Report(
-        arguments.suite, machine.name_of(device), machine.versions(), timing.method(device), results
+    shapes = list(
+        dict.fromkeys(arguments.shapes or (cases.CPU_SHAPES if on_cpu else cases.LEADERBOARD_SHAPES))
     )
 
-    table.show(report)
+    if arguments.submission:
+        passed, record = submission.run(arguments.submission, shapes, device, arguments.backend)
+    else:
+        report = _run_suite(arguments, shapes, device)
+        table.show(report)
+        passed, record = not any(result.failure for result in report.results), report.as_json()
     if arguments.json:
-        with _writing("--json", arguments.json):
-            arguments.json.write_text(json.dumps(report.as_json(), indent=2) + "\n")
+        with writing("--json", arguments.json):
+            arguments.json.write_text(json.dumps(record, indent=2) + "\n")
     if arguments.plot:
-        with _writing("--plot", arguments.plot):
+        with writing("--plot", arguments.plot):
             plot.save(report, arguments.plot)
-    return 1 if any(result.failure for result in results) else 0
+    return 0 if passed else 1

@@ -6,6 +6,7 @@ import torch
 
 from .. import dispatch
 from ..backends.hopper import jit
+from ..facts import architecture
 from . import machine
 from .terminal import say
 
@@ -20,10 +21,8 @@ def _describe(device: torch.device) -> str:
     if device.type == "cpu":
         return f"{machine.name_of(device)}, {torch.get_num_threads()} threads"
     card = torch.cuda.get_device_properties(device)
-    architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return (
-        f"{card.name}, {architecture}, {card.multi_processor_count} SMs, {card.total_memory / 2**30:.0f} GiB"
-    )
+    gigabytes = card.total_memory / 2**30
+    return f"{card.name}, {architecture(device)}, {card.multi_processor_count} SMs, {gigabytes:.0f} GiB"
 
 
 def _availability(backend: str) -> str:

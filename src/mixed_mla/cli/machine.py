@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.metadata
 import platform
 import re
 from pathlib import Path
@@ -41,6 +42,8 @@ def versions() -> dict[str, str]:
             found[name] = version
     with contextlib.suppress(ImportError, RuntimeError):
         found["nvrtc"] = ".".join(map(str, jit.nvrtc_version()))
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        found["triton"] = importlib.metadata.version("triton")
     return found
 
 

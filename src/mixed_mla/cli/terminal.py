@@ -1,6 +1,8 @@
 """What the commands' output has in common. Results go to stdout; progress and errors to stderr."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from rich import box
@@ -15,6 +17,14 @@ WIDTH = 100  # holds the widest table: in fewer columns rich would cut figures s
 
 class UsageError(Exception):
     """The command cannot run as asked. The message names the option."""
+
+
+@contextmanager
+def writing(option: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{option} cannot write {path}: {error.strerror or error}.") from None
 
 
 def say(*texts: str | Table, style: str | None = None) -> None:

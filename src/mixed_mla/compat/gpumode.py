@@ -15,6 +15,7 @@ __all__ = ["custom_kernel", "make_kernel"]
 
 # q, kv_data, qo_indptr, kv_indptr, config
 Data = tuple[Tensor, dict[str, Any], Tensor, Tensor, dict[str, Any]]
+Kernel = Callable[[Data], Tensor]
 
 TASK_FORMATS = ("bf16", "fp8", "mxfp4")
 FIXED = {
@@ -26,7 +27,7 @@ FIXED = {
 }
 
 
-def make_kernel(format: str, *, backend: str | None = None) -> Callable[[Data], Tensor]:
+def make_kernel(format: str, *, backend: str | None = None) -> Kernel:
     """The entry point that reads `kv_data[format]`: "bf16", "fp8" or "mxfp4"."""
     if format not in TASK_FORMATS:
         raise ValueError(f"format is {format!r}; the task has {either(TASK_FORMATS)}.")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...facts import misaligned
+from ...facts import architecture, misaligned
 from ...spec import Spec
 
 OLDEST = (3, 6)  # the release of Triton
@@ -32,9 +32,7 @@ def unavailable(device: torch.device) -> str | None:
         return f"Triton did not load; install the one that goes with torch ({error})"
     if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST:
         return f"it needs Triton {OLDEST[0]}.{OLDEST[1]} or later, and this is {triton.__version__}"
-    from .jit import describe
-
-    arch = describe(device)[0]
+    arch = architecture(device)
     if arch in ("gfx90a", "gfx942", "gfx950") or (arch.startswith("sm_") and int(arch[3:]) >= 80):
         return None
     return f"it needs sm_80 or later, gfx90a, gfx942 or gfx950, and this card is {arch}"

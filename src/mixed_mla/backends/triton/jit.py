@@ -57,7 +57,7 @@ def compile_kernel(function: Any, constant: object, arch: str, **options: object
 
 @cache
 def load(function: Any, constant: object, device: torch.device, **options: object) -> Launch:
-    """`launch(grid, *arguments)`, on the device's current stream."""
+    """`launch(grid, *arguments)`, queued where torch's own work on the device would be."""
     with torch.cuda.device(device):
         compiled = compile_kernel(function, constant, describe(device)[0], **options)
         compiled[1, 1, 1]  # loads it
