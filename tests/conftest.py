@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite("support")
 
-from support import EMULATED, INTERPRETED, Target  # noqa: E402
+from support import EMULATED, HOST, INTERPRETED, Target  # noqa: E402
 
 from mixed_mla import dispatch  # noqa: E402
 
@@ -70,6 +70,12 @@ def target(request):
         yield request.param
     if request.param.on_gpu and request.node.get_closest_marker("large"):
         torch.cuda.empty_cache()  # other workers share the card
+
+
+@pytest.fixture
+def device():
+    """For the interfaces that take no back end: where one would run them."""
+    return Target("default", torch.device("cuda", 0)) if torch.cuda.is_available() else HOST
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def _gfx950_conversion(text, constraints, arguments, dtype, **_):
     )
 
 
-def _range(*bounds):
+def loop(*bounds):
     """A compiled loop counts in tensors."""
     return (tl.full([], i, tl.int32) for i in range(*bounds))
 
@@ -77,7 +77,7 @@ def _interpreting():
             mock.patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: _rewritten(f.fn)(*a, **k)),
             mock.patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.item())),
             mock.patch.object(tl, "inline_asm_elementwise", _gfx950_conversion),
-            *(mock.patch.object(module, "range", _range) for module in (attend, partials, schedule)),
+            *(mock.patch.object(module, "range", loop) for module in (attend, partials, schedule)),
             mock.patch.object(
                 interpreter.interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False)
             ),

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
@@ -49,7 +49,18 @@ def decode(
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def decode(
-    q: Values, cache: KVCache, layout: Layout, *, softmax_scale: float, return_lse: bool, **options: Any
+    q: Values,
+    cache: KVCache,
+    layout: Layout,
+    *,
+    softmax_scale: float,
+    causal: bool = ...,
+    out: Tensor | None = ...,
+    return_lse: bool,
+    q_indptr: Tensor | None = ...,
+    q_scale: Tensor | None = ...,
+    batch_invariant: bool = ...,
+    backend: str | None = ...,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def decode(
     q: Values,

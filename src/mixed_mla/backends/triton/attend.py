@@ -61,7 +61,7 @@ def attend_split(
     mass = tl.zeros([ROWS, TILE], tl.float32)  # summed over tokens once, after the loop
     sums = ((tl.zeros([ROWS, COLUMNS // C.planes], tl.float32),) * C.planes,) * C.groups
     # Ids and E8M0 scales go a tile ahead: Triton would give up a stage for the ids, and wait for the scales.
-    factors = 0, 0
+    factors: tl.tuple = 0, 0
     if C.format == "mxfp4":
         tops = load_block_scales(t, s, place_of(s, ids, start, stop, C), C)
         factors = [fp4_factors(scales, C) for scales in tops]

@@ -22,7 +22,7 @@ class Parts(NamedTuple):
 
 
 class Values(NamedTuple):
-    type: tl.dtype
+    dtype: tl.dtype
 
 
 @triton.jit
@@ -41,6 +41,6 @@ def merge(a: Parts, C: tl.constexpr) -> None:
         for part in range(a.parts):
             lse = tl.load(lses + part * a.rows)
             if lse != float("-inf"):
-                values = pointer(a.outs, C.type) + (part * a.rows + row) * a.width + columns
+                values = pointer(a.outs, C.dtype) + (part * a.rows + row) * a.width + columns
                 sums += tl.exp(lse - peak) / total * tl.load(values, columns < a.width, 0.0).to(tl.float32)
-        tl.store(pointer(a.out, C.type) + row * a.width + columns, sums.to(C.type), columns < a.width)
+        tl.store(pointer(a.out, C.dtype) + row * a.width + columns, sums.to(C.dtype), columns < a.width)

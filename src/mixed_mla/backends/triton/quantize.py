@@ -32,7 +32,7 @@ class Transfer(NamedTuple):
 
 class Encoding(NamedTuple):
     format: str
-    type: tl.dtype  # of the unencoded values
+    dtype: tl.dtype  # of the unencoded values
 
 
 @triton.jit
@@ -143,8 +143,8 @@ def decode(row: tl.tensor, scales: tl.tensor, COUNT: tl.constexpr, FORMAT: tl.co
 @triton.jit
 def append(a: Transfer, C: tl.constexpr) -> None:
     token, slot = tl.program_id(0).to(tl.int64), slot_of(a)
-    latent = tl.load(cells(a.latent + token * a.latent_stride, C.type, LATENT, False)).to(tl.float32)
-    rotary = tl.load(cells(a.rotary + token * a.rotary_stride, C.type, ROTARY, False)).to(tl.float32)
+    latent = tl.load(cells(a.latent + token * a.latent_stride, C.dtype, LATENT, False)).to(tl.float32)
+    rotary = tl.load(cells(a.rotary + token * a.rotary_stride, C.dtype, ROTARY, False)).to(tl.float32)
     if (slot >= 0) & (slot < a.slot_count):
         scales = row_of(a, a.scales, a.scale_strides, slot)
         encode(latent, row_of(a, a.data, a.data_strides, slot), scales, C.format)
@@ -162,5 +162,5 @@ def gather(a: Transfer, C: tl.constexpr) -> None:
         rotary = decode(
             row_of(a, a.rope, a.rope_strides, slot), scales + 16 * (C.format == "mxfp4"), ROTARY, C.format
         )
-    tl.store(cells(a.latent + token * a.latent_stride, C.type, LATENT), latent.to(C.type))
-    tl.store(cells(a.rotary + token * a.rotary_stride, C.type, ROTARY), rotary.to(C.type))
+    tl.store(cells(a.latent + token * a.latent_stride, C.dtype, LATENT), latent.to(C.dtype))
+    tl.store(cells(a.rotary + token * a.rotary_stride, C.dtype, ROTARY), rotary.to(C.dtype))

@@ -1,0 +1,81 @@
+"""`mixed-mla export`."""
+
+import ast
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from support import Target, assert_solves
+from test_gpumode import task
+
+from mixed_mla.cli import main
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture
+def export(tmp_path):
+    def run(*options):
+        assert main(["export", *options, "-o", str(tmp_path / "submission.py")]) == 0
+        return tmp_path / "submission.py"
+
+    return run
+
+
+@contextmanager
+def entry_point(path):
+    """Loaded where mixed_mla cannot be imported. Without a GPU it runs in the interpreter, as on gfx950."""
+    hidden = dict.fromkeys(name for name in sys.modules if name.startswith("mixed_mla"))
+    with mock.patch.dict(sys.modules, hidden):
+        names = {"__name__": __name__}
+        exec(compile(path.read_text(), path, "exec"), names)
+    if torch.cuda.is_available():
+        yield lambda data: names["custom_kernel"](Target("triton", torch.device("cuda")).put(data))
+    else:
+        import interpreter
+
+        names.update(load=interpreter.Card().load, describe=lambda _: ("gfx950", 4), range=interpreter.loop)
+        yield names["custom_kernel"]
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4"])
+def test_the_file_solves_the_task_on_its_own(export, format):
+    with entry_point(export("--format", format)) as custom_kernel:
+        for lengths, q_lens in ([200, 70], [1, 1]), ([9, 261], [1, 1]), ([70, 5], [2, 0]):
+            data, problems = task(lengths, q_lens)
+            assert_solves(problems[format], custom_kernel(data))
+
+
+def test_the_default_is_fp8_and_it_imports_only_torch_and_triton(export):
+    text = export().read_text()
+    assert text.startswith("#!POPCORN leaderboard amd-mixed-mla\n") and '\nFORMAT = "fp8"' in text
+    nodes = list(ast.walk(ast.parse(text)))
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [node.names[0].name for node in nodes if isinstance(node, ast.Import)]
+    assert {name.split(".")[0] for name in modules} - sys.stdlib_module_names == {"torch", "triton"}
+
+
+def test_no_module_hides_a_name_of_another(export):
+    names = Counter()
+    for node in ast.parse(export().read_text()).body:
+        targets = [x for target in getattr(node, "targets", []) for x in ast.walk(target)]
+        names.update([node.name] if hasattr(node, "name") else [x.id for x in targets if hasattr(x, "id")])
+    assert names["custom_kernel"] == max(names.values()) == 1
+
+
+def test_inputs_that_it_cannot_read_are_refused(export):
+    (q, kv_data, qo_indptr, kv_indptr, config), _ = task([9], [1])
+    with entry_point(export()) as custom_kernel:
+        with pytest.raises(ValueError, match=r"q is torch\.float32"):
+            custom_kernel((q.float(), kv_data, qo_indptr, kv_indptr, config))
+        with pytest.raises(ValueError, match=r"kv_indptr is torch\.int64"):
+            custom_kernel((q, kv_data, qo_indptr, kv_indptr.long(), config))
+
+
+def test_a_path_that_cannot_be_written_is_named(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", "-o", str(tmp_path / "missing" / "submission.py")])
+    assert "--output cannot write" in capsys.readouterr().err
