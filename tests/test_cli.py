@@ -11,7 +11,7 @@ import torch
 
 import mixed_mla
 from mixed_mla import api, dispatch, formats, testing
-from mixed_mla.bench import cases, floor, timing
+from mixed_mla.bench import cases, floor, peers, timing
 from mixed_mla.bench.results import Result
 from mixed_mla.cli import check, machine, main
 
@@ -258,3 +258,20 @@ def test_a_bad_argument_is_named_and_nothing_is_touched(
     assert (status, out) == (2, "")
     assert named in error.splitlines()[-1]
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "kept"}
+
+
+def test_peers_are_checked_then_timed_beside_us(bench, no_gpu, monkeypatch, tmp_path):
+    settings = peers.settings
+
+    def more(case, device):
+        yield from settings(case, device)
+        yield "FlashMLA", peers.Setting("wrong", lambda problem: lambda: problem.decode() * 1.1)
+        yield "FlashInfer", peers.Setting("unwilling", lambda problem: {}["no such kernel"])
+
+    monkeypatch.setattr(peers, "settings", more)
+    status, out, report = bench("--peers", *TINY, "--plot", tmp_path / "plot.png")
+    assert status == 0 and "the best bf16 peer" in out and "no such kernel" in out
+    *pytorch, wrong, unwilling = report["results"][0]["peers"]
+    assert any(x["time_us"] and x["error"] <= testing.TOLERANCE for x in pytorch)
+    assert wrong["time_us"] is unwilling["time_us"] is None
+    assert wrong["error"] == pytest.approx(0.1, abs=0.01)

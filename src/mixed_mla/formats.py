@@ -30,6 +30,11 @@ class Format:
     rotary_bytes: int = 0  # the tail of a token that may live apart, as `rope`; 0 if it may not
     scaling: str | None = None  # what `scales` holds: one per "tensor", or per "block" of a token
 
+    @property
+    def stored_bytes(self) -> int:
+        """Of a token, with its block scales."""
+        return self.token_bytes + (MX_SCALES if self.scaling == "block" else 0)
+
     def encode(self, values: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """float32 `[tokens, 576]` to the tokens' bytes, and their block scales if those live apart."""
         return values.to(self.dtypes[0]).view(torch.uint8), None

@@ -8,7 +8,7 @@ from itertools import product
 import torch
 
 from .. import formats, testing
-from ..formats import LATENT, MX_SCALES, WIDTH
+from ..formats import LATENT, WIDTH
 
 Shape = tuple[int, int]  # (batch, length)
 
@@ -38,8 +38,7 @@ class Case:
     @property
     def bytes(self) -> int:
         """Of the cache, values and block scales: what no kernel can avoid reading."""
-        encoding = formats.find(self.format)
-        return self.tokens * (encoding.token_bytes + (MX_SCALES if encoding.scaling == "block" else 0))
+        return self.tokens * formats.find(self.format).stored_bytes
 
     @property
     def flops(self) -> int:

@@ -2,12 +2,29 @@
 
 import math
 import statistics
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .cases import Case
 
 NOISE_SHARE, NOISE_US = 0.03, 0.5  # two timings of one kernel differ by less than these together
+
+
+def geometric_mean(values: Sequence[Any]) -> float | None:
+    """None if a value is missing."""
+    return statistics.geometric_mean(values) if all(values) else None
+
+
+@dataclass
+class Rival:
+    """A peer's result in one of its settings. One that failed has no time."""
+
+    peer: str
+    setting: str
+    error: float | None = None
+    failure: str | None = None
+    time_us: float | None = None
 
 
 @dataclass
@@ -21,6 +38,13 @@ class Result:
     time_us: float | None = None
     floor_us: float | None = None
     host_us: float | None = None  # None on a CPU, where it is the whole time
+    rivals: list[Rival] = field(default_factory=list)
+
+    @property
+    def peer_times(self) -> dict[str, float]:
+        """Each peer's best."""
+        timed = sorted((rival.time_us, rival.peer) for rival in self.rivals if rival.time_us)
+        return {peer: time for time, peer in reversed(timed)}
 
     @property
     def gb_per_s(self) -> float | None:
@@ -64,14 +88,18 @@ class Report:
                 return result.time_us / other.time_us
         return None
 
+    def fastest_bf16_peer(self, result: Result) -> float | None:
+        """Its time on the same case, over a bf16 cache."""
+        same = (other for other in self.in_format("bf16") if other.case.name == result.case.name)
+        return min((time for other in same for time in other.peer_times.values()), default=None)
+
     def geometric_means(self) -> dict[str, dict[str, float | None]]:
         """By format, the leaderboard's score. A mean that would leave out a failed case is None."""
         if self.suite != "leaderboard":
             return {}
 
         def mean(format: str, figure: str) -> float | None:
-            values = [getattr(result, figure) for result in self.in_format(format)]
-            return statistics.geometric_mean(values) if all(values) else None
+            return geometric_mean([getattr(result, figure) for result in self.in_format(format)])
 
         figures = "time_us", "floor_us", "gb_per_s", "floor_share", "host_us"
         return {format: {figure: mean(format, figure) for figure in figures} for format in self.formats}
@@ -92,6 +120,7 @@ class Report:
             "floor_share": result.floor_share,
             "below_floor": result.below_floor,
             "relative_time": self.relative_time(result),
+            "peers": [asdict(x) | {"error": None if x.error == math.inf else x.error} for x in result.rivals],
         }
 
     def as_json(self) -> dict[str, Any]:

@@ -6,18 +6,18 @@ import torch
 
 from .. import api, dispatch
 from ..inspection import spec_of
-from ..testing import TOLERANCE
-from . import floor, timing
+from ..testing import TOLERANCE, Problem
+from . import floor, peers, timing
 from .cases import Case
-from .results import Result
+from .results import Result, Rival
 
 # What a back end raises when it declines a call, cannot compile or launch it, or runs out of memory.
 FAILURES = (ValueError, RuntimeError, MemoryError)
 
 
-def judge(error: float) -> str | None:
+def judge(error: float, tolerance: float = TOLERANCE) -> str | None:
     """Why a result with this relative error fails, or None."""
-    return None if error <= TOLERANCE else f"its error is {error:.1e}; expected at most {TOLERANCE:.0e}."
+    return None if error <= tolerance else f"its error is {error:.1e}; expected at most {tolerance:.0e}."
 
 
 def reason_of(failure: BaseException) -> str:
@@ -27,8 +27,8 @@ def reason_of(failure: BaseException) -> str:
 class Runner:
     """One run on one device. Cases that have the same bytes share a floor."""
 
-    def __init__(self, device: torch.device, backend: str | None = None) -> None:
-        self.device, self.backend = device, backend
+    def __init__(self, device: torch.device, backend: str | None = None, with_peers: bool = False) -> None:
+        self.device, self.backend, self.with_peers = device, backend, with_peers
         self.floor_us = cache(partial(floor.microseconds, device=device))
 
     def run(self, case: Case) -> Result:
@@ -58,3 +58,17 @@ class Runner:
             time_us = timing.microseconds(call, self.device)
             result.host_us = timing.host_microseconds(call, self.device) if on_gpu else None
             result.time_us = time_us
+        if self.with_peers:
+            result.rivals = [self._rival(problem, *each) for each in peers.settings(result.case, self.device)]
+
+    def _rival(self, problem: Problem, peer: str, setting: peers.Setting) -> Rival:
+        rival = Rival(peer, setting.name)
+        try:
+            call = setting.prepare(problem)
+            rival.error = problem.error(call().reshape(*problem.q.shape[:-1], -1))
+            rival.failure = judge(rival.error, setting.tolerance)
+            if rival.failure is None:
+                rival.time_us = timing.microseconds(call, self.device)
+        except Exception as failure:  # each project has its own ways to refuse a call
+            rival.failure = reason_of(failure)
+        return rival

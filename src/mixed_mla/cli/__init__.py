@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, check, export, info
+from . import bench, check, export, info, quality
 from .terminal import UsageError
 
-COMMANDS = {"info": info, "check": check, "bench": bench, "export": export}
+COMMANDS = {"info": info, "check": check, "bench": bench, "export": export, "quality": quality}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

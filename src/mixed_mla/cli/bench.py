@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from ..bench import cases, timing
+from ..bench import cases, peers, timing
 from ..bench.cases import Shape
 from ..bench.results import Report
 from ..bench.runner import Runner
 from ..facts import MAX_COUNT, MAX_LENGTH, either
 from ..formats import FORMATS
 from . import machine, plot, submission, table
-from .terminal import UsageError, say, track, writing
+from .terminal import UsageError, check_writable, say, track, writing
 
 HELP = "check decode, then time it against a kernel that only reads the same bytes"
 
@@ -53,6 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="check and time a leaderboard file beside ours; runs its code",
     )
+    parser.add_argument(
+        "--peers",
+        action="store_true",
+        help="also time FlashMLA, FlashInfer and PyTorch, where they are installed",
+    )
     machine.add_backend_option(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     parser.add_argument(
@@ -76,11 +81,7 @@ def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
             raise UsageError("--plot needs matplotlib. Install it: pip install 'mixed-mla[plot]'") from None
     for option, path in ("--json", json_path), ("--plot", plot_path):
         if path:
-            with writing(option, path):
-                existed = path.is_symlink() or path.exists()
-                path.open("ab").close()
-                if not existed:
-                    path.unlink()
+            check_writable(option, path)
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -91,6 +92,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
             "--suite serving": arguments.suite == "serving",
             "--formats": arguments.formats,
             "--plot": arguments.plot,
+            "--peers": arguments.peers,
         }
         for option, given in others.items():
             if given:
@@ -108,7 +110,9 @@ def _run_suite(arguments: argparse.Namespace, shapes: list[Shape], device: torch
         chosen = cases.serving(formats, cases.CPU_SHRINK if device.type == "cpu" else 1)
     else:
         chosen = cases.leaderboard(shapes, formats)
-    runner = Runner(device, arguments.backend)
+    if arguments.peers and (absent := [peer for peer in peers.MODULES if peers.find(peer) is None]):
+        say(f"Not installed, and so left out: {', '.join(absent)}.")
+    runner = Runner(device, arguments.backend, arguments.peers)
     results = [runner.run(case) for case in track(chosen, lambda case: f"{case.format}, {case.name}")]
     return Report(
         arguments.suite, machine.name_of(device), machine.versions(), timing.method(device), results

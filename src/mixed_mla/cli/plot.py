@@ -16,6 +16,7 @@ COLOURS = {
     "fp8_block": "#CC79A7",
     "mxfp4": "#009E73",
 }
+MARKERS = {"FlashMLA": "o", "FlashMLA a8w8": "s", "FlashInfer": "D", "PyTorch": "^"}
 INK, FAINT = "#222222", "#666666"
 BAR_INCHES = 0.16
 
@@ -32,9 +33,13 @@ def _place(report: Report) -> tuple[list[tuple[float, Result]], dict[str, float]
     return bars, middles
 
 
-def _bar(axes: Any, row: float, value: float, format: str, label: str) -> None:
+def _bar(axes: Any, row: float, value: float, format: str, label: str, at: float | None = None) -> None:
+    """The label follows the bar, or lies in it from `at`."""
     axes.barh(row, value, height=0.88, color=COLOURS[format])
-    axes.annotate(label, (value, row), (4, -0.5), textcoords="offset points", va="center", size=8, color=INK)
+    colour = "white" if at else INK
+    axes.annotate(
+        label, (at or value, row), (4, -0.5), textcoords="offset points", va="center", size=8, color=colour
+    )
 
 
 def _draw_times(axes: Any, bars: list[tuple[float, Result]]) -> None:
@@ -42,6 +47,10 @@ def _draw_times(axes: Any, bars: list[tuple[float, Result]]) -> None:
     from matplotlib.ticker import LogLocator
 
     times = [time for _, result in bars for time in (result.time_us, result.floor_us) if time] or [1.0]
+    peers = [(row, *each) for row, result in bars for each in result.peer_times.items()]
+    times += [time for _, _, time in peers]
+    for row, peer, time in peers:
+        axes.plot(time, row, MARKERS[peer], ms=4.5, color=INK, mfc="white", zorder=3)
     axes.set(xscale="log", xlim=(min(times) / 2, max(times) * 2), xlabel="time per call, µs (log scale)")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(times) < 300 * min(times) else (1,)))
     axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -50,7 +59,14 @@ def _draw_times(axes: Any, bars: list[tuple[float, Result]]) -> None:
         if result.time_us is None:
             axes.text(min(times) / 1.9, row, f"{result.case.format} failed", va="center", size=8, color="red")
             continue
-        _bar(axes, row, result.time_us, result.case.format, f"{result.time_us:,.1f}")
+        _bar(
+            axes,
+            row,
+            result.time_us,
+            result.case.format,
+            f"{result.time_us:,.1f}",
+            min(times) / 2 if peers else None,
+        )
         if result.floor_us:
             axes.vlines(result.floor_us, row - 0.44, row + 0.44, color=INK, linewidth=1.4)
 
@@ -77,6 +93,10 @@ def _legend(figure: Any, report: Report) -> None:
     if any(result.floor_us for result in report.results):
         label = "floor: only reading the bytes"
         handles.append(Line2D([], [], color=INK, marker="|", ms=9, mew=1.4, linestyle="", label=label))
+    for peer in dict.fromkeys(peer for result in report.results for peer in result.peer_times):
+        handles.append(
+            Line2D([], [], color=INK, marker=MARKERS[peer], ms=4.5, mfc="white", linestyle="", label=peer)
+        )
     columns = len(handles) if len(handles) <= 4 or not means else 4
     figure.legend(
         handles=handles, loc="outside lower center", ncols=columns, frameon=False, fontsize=9, handlelength=1

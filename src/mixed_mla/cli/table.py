@@ -1,12 +1,12 @@
 """A benchmark's report as text."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from rich.table import Table
 
-from ..bench.results import Report
+from ..bench.results import Report, geometric_mean
 from .terminal import new_table, say
 
 
@@ -71,6 +71,41 @@ def _table(report: Report) -> Table:
     return table
 
 
+def _peer_table(report: Report) -> Table:
+    peers = list(dict.fromkeys(rival.peer for result in report.results for rival in result.rivals))
+    headers = ["ours\nµs", *(peer.replace(" ", "\n") for peer in peers), "our speed over\nthe best bf16 peer"]
+    table = new_table(["format", "case"], headers)
+
+    def cells(times: Sequence[float | None]) -> list[str]:
+        ours, best = times[0], times[-1]
+        return [
+            *(f"{time:,.1f}" if time else "" for time in times[:-1]),
+            f"{best / ours:.2f}" if best and ours else "",
+        ]
+
+    for format in report.formats:
+        results = report.in_format(format)
+        rows = [[x.time_us, *map(x.peer_times.get, peers), report.fastest_bf16_peer(x)] for x in results]
+        for result, row in zip(results, rows, strict=True):
+            table.add_row(format, result.case.name, *cells(row))
+        if report.suite == "leaderboard":
+            means = [geometric_mean(column) for column in zip(*rows, strict=True)]
+            table.add_row(format, "geometric mean", *cells(means), style="bold")
+        table.add_section()
+    return table
+
+
+def _peer_notes(report: Report) -> Iterator[str]:
+    yield "peers: µs in each one's best setting that was right, over pages of 64 in order, planned beforehand."
+    rivals = [rival for result in report.results for rival in result.rivals]
+    for peer in dict.fromkeys(rival.peer for rival in rivals):
+        if errors := [rival.error or 0 for rival in rivals if rival.peer == peer and rival.time_us]:
+            yield f"{peer}: errors up to {max(errors):.1e}."
+    failures = {(rival.peer, rival.setting): rival.failure for rival in rivals if rival.failure}
+    for (peer, setting), failure in failures.items():
+        yield f"{peer}, {setting}, was left out of some cases: {failure.splitlines()[0][:200]}"
+
+
 def _notes(report: Report) -> Iterator[str]:
     results = report.results
     yield f"time: {report.method}."
@@ -98,6 +133,9 @@ def show(report: Report) -> None:
     say(f"{report.device}: {heading(report)}", "", style="bold")
     say(_table(report), "")
     say(*_notes(report), style="dim")
+    if any(result.rivals for result in report.results):
+        say("", _peer_table(report), "")
+        say(*_peer_notes(report), style="dim")
     for result in report.results:
         if result.failure:
             say(f"{result.case.format}, {result.case.name} failed: {result.failure}", style="red")

@@ -27,6 +27,15 @@ def writing(option: str, path: Path) -> Iterator[None]:
         raise UsageError(f"{option} cannot write {path}: {error.strerror or error}.") from None
 
 
+def check_writable(option: str, path: Path) -> None:
+    """Leaves the file as it was."""
+    with writing(option, path):
+        existed = path.is_symlink() or path.exists()
+        path.open("ab").close()
+        if not existed:
+            path.unlink()
+
+
 def say(*texts: str | Table, style: str | None = None) -> None:
     """Text is printed as it is: a path or a compiler's message is neither wrapped nor read as markup."""
     console = Console(markup=False, highlight=False, emoji=False)

@@ -9,9 +9,7 @@ def refuse(**given: bool) -> None:
     """Takes the names of unsupported arguments, each with whether the caller used it."""
     for name, used in given.items():
         if used:
-            raise NotImplementedError(
-                f"mixed-mla does not support this value of {name}; leave it at its default."
-            )
+            raise NotImplementedError(f"mixed-mla does not support this value of {name}.")
 
 
 def expect_axes(name: str, tensor: Tensor, *axes: str) -> None:

@@ -1,0 +1,1 @@
+"""Our decode inside other libraries. Each needs its own extra."""
