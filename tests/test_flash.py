@@ -1,4 +1,4 @@
-"""The FlashMLA and FlashInfer interfaces: against float64, and against the originals where those are installed."""
+"""The FlashMLA and FlashInfer interfaces: against float64, and against the originals where installed."""
 
 import math
 from dataclasses import replace

@@ -26,7 +26,8 @@ def custom_kernel(data: input_t) -> output_t:
         slots[100] = 101
     q_scale = (q.abs().amax() / 448).float()
     q = (q / q_scale.bfloat16()).clamp(-448, 448).to(dtypes.fp8)
-    mla_decode_fwd(q, values[:, None], out, qo_indptr, kv_indptr, slots, None, 1, q_scale=q_scale, kv_scale=scale)
+    mla_decode_fwd(q, values[:, None], out, qo_indptr, kv_indptr, slots, None, 1,
+                   q_scale=q_scale, kv_scale=scale)
     return out
 """
 

@@ -1,4 +1,4 @@
-"""Context-parallel decode: each rank of a `torch.distributed` group holds a shard of every request's tokens."""
+"""Context-parallel decode: each rank of a `torch.distributed` group holds a shard of every request."""
 
 from typing import Any
 
@@ -60,9 +60,7 @@ def _check_positions(
         raise ValueError("total_lengths goes with one of starts and interleave.")
     if spec.causal and spec.layout.kind != "sparse":
         if spec.q_indptr:
-            raise ValueError(
-                "q_indptr needs causal=False here. Give a causal q as [batch, q_len, heads, 576]."
-            )
+            raise ValueError("q_indptr needs causal=False here. Give a causal q with 4 axes.")
         if spec.q_len > 1 and total_lengths is None:
             raise ValueError("A causal q_len above 1 needs total_lengths, with starts or interleave.")
 

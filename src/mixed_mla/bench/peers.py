@@ -96,8 +96,8 @@ def _flashinfer(module: Any, backend: str, problem: Problem) -> Callable[[], Ten
         q.new_empty(256 << 20, dtype=torch.uint8), backend=backend
     )
     wrapper.plan(
-        steps(batch + 1) * q_len, torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), steps(len(pages)), lengths,
-        heads, LATENT, ROTARY, PAGE, q_len > 1, problem.softmax_scale, q.dtype, pages.dtype,
+        steps(batch + 1) * q_len, torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(),
+        steps(len(pages)), lengths, heads, LATENT, ROTARY, PAGE, q_len > 1, problem.softmax_scale, q.dtype, pages.dtype,
         **({"scale_mode": "kv-per-tensor"} if scale else {}),
     )  # fmt: skip
     tensors = *q.flatten(0, 1).split([LATENT, ROTARY], -1), *pages.split([LATENT, ROTARY], -1)

@@ -96,7 +96,7 @@ def _peer_table(report: Report) -> Table:
 
 
 def _peer_notes(report: Report) -> Iterator[str]:
-    yield "peers: µs in each one's best setting that was right, over pages of 64 in order, planned beforehand."
+    yield "peers: µs in each one's best right setting, over pages of 64 in order, planned beforehand."
     rivals = [rival for result in report.results for rival in result.rivals]
     for peer in dict.fromkeys(rival.peer for rival in rivals):
         if errors := [rival.error or 0 for rival in rivals if rival.peer == peer and rival.time_us]:

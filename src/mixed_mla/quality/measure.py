@@ -38,7 +38,7 @@ def has_latents(model: Any) -> bool:
 
 @torch.no_grad()
 def _predict(model: Any, form: Form, window: Tensor) -> tuple[Tensor, Tensor]:
-    """Log-probabilities `[tokens, vocabulary]` and attention outputs `[layers, tokens, width]`, after the prompt."""
+    """After the prompt: log-probabilities, and attention outputs `[layers, tokens, width]`."""
     if has_latents(model):
         integration.enable(model, form.format, rotate=form.rotate)
     else:

@@ -37,7 +37,7 @@ def _expect(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtyp
 
 
 class BatchMLAPagedAttentionWrapper:
-    """The workspace only names the device. `backend` may name any of the original's that take this interface."""
+    """The workspace only names the device. `backend` may be "auto", "fa2" or "fa3": all run ours."""
 
     def __init__(
         self,
@@ -157,7 +157,8 @@ class BatchMLAPagedAttentionWrapper:
             q_pe = q_pe if kpe_scale == ckv_scale else q_pe * (kpe_scale / ckv_scale)
         out, natural = decode(
             (q_nope, q_pe), KVCache(ckv_cache, scales=scale, rope=kpe_cache), plan.layout,
-            softmax_scale=plan.softmax_scale, causal=plan.causal, out=out, return_lse=True, q_indptr=plan.q_indptr,
+            softmax_scale=plan.softmax_scale, causal=plan.causal,
+            out=out, return_lse=True, q_indptr=plan.q_indptr,
         )  # fmt: skip
         if return_lse or lse is not None:
             lse = torch.mul(natural, 1 if return_lse_base_on_e else math.log2(math.e), out=lse)

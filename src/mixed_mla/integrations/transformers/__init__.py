@@ -1,14 +1,11 @@
-"""Hugging Face's DeepSeek-V2 and V3 models over a latent cache in our formats. Needs `mixed-mla[transformers]`."""
+"""Hugging Face's DeepSeek-V2 and V3 models over a cache in our formats. Needs `mixed-mla[transformers]`."""
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
 
 try:
     from transformers import DynamicCache, DynamicLayer
@@ -32,7 +29,7 @@ def _adopt(cache: Any, new_layer: Callable[[], LatentLayer]) -> None:
         return
     if cache.offloading or any(type(x) is not DynamicLayer or x.get_seq_length() for x in cache.layers):
         raise ValueError(
-            "past_key_values must be None, an empty DynamicCache, or one that this model filled after enable(). "
+            "past_key_values must be None, an empty DynamicCache, or one filled after enable(). "
             "Leave cache_implementation unset."
         )
     cache.layers, cache.layer_class_to_replicate = [new_layer() for _ in cache.layers], new_layer

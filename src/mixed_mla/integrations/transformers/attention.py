@@ -27,8 +27,8 @@ def check(module: Any) -> None:
     projection = module.kv_b_proj
     if type(projection) is not nn.Linear or projection.weight.dtype.itemsize < 2 or projection.weight.is_meta:
         raise ValueError(
-            "kv_b_proj must be a plain nn.Linear in memory, to be absorbed. Dequantize it, merge its adapters, "
-            "or stop offloading it."
+            "kv_b_proj must be a plain nn.Linear in memory, to be absorbed. Dequantize it, "
+            "merge its adapters, or stop offloading it."
         )
 
 
