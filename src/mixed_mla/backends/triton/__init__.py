@@ -44,12 +44,13 @@ def declines(spec: Spec) -> str | None:
 
 def summary(spec: Spec) -> str:
     from .launch import shape_of, sizes_of
+    from .plan import programs_of
 
     shape = shape_of(spec)
     sizes = sizes_of(spec, shape)
     return (
         f"{shape.format} on {shape.arch}, addressing by {shape.mode}, tiles of {shape.tokens} tokens "
-        f"by 16 query rows; {sizes.workers * sizes.crew} programs in crews of {sizes.crew} take {spec.shares}"
+        f"by 16 query rows; {programs_of(sizes)} programs in crews of {sizes.crew.value} take {spec.shares}"
     )
 
 

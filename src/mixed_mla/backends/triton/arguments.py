@@ -49,17 +49,23 @@ class Divisor(NamedTuple):
     shift: tl.int32 = 31
 
 
+def divisor(value: int) -> Divisor:
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(value, -(-(1 << shift) // value), shift)
+
+
 class Sizes(NamedTuple):
     """What the shapes of a call decide."""
 
     requests: tl.int32  # under Sparse, each query is one
-    heads: tl.int32
+    heads: Divisor
     q_len: tl.int32  # 0 if q is packed
     queries: tl.int32  # in all requests
     slots: tl.int32
     pages: tl.int32
     workers: tl.int32  # see schedule.py
-    crew: tl.int32
+    crew: Divisor
+    team: tl.int32  # workers to a request, or 0 if there are too few
     data: SlotStrides
     rope: SlotStrides
     scales: SlotStrides
@@ -71,9 +77,7 @@ class Sizes(NamedTuple):
     q_indptr: IndexStrides = IndexStrides()
     lists: IndexStrides = IndexStrides()  # from list to list of pages or slots
     list_step: tl.int64 = 0
-    list_length: tl.int32 = (
-        0  # entries in a row of a page table or of Sparse's indices, or in all of a page list
-    )
+    list_length: tl.int32 = 0  # entries in a row of a page table or of top-k, or in all of a page list
     page_size: Divisor = Divisor()
     last_page: tl.int32 = 0  # whether `lengths` counts only the tokens of the last page
     causal: tl.int32 = 1

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from .arguments import Sizes, Tensors, pointer
-from .partials import NO_PEAK, clear_partials, finish
-from .planes import exponent_of, fp4_factors, interleave
+from .arguments import Sizes, Tensors, pointer, quotient
+from .partials import NO_PEAK, clear_partial, finish
+from .planes import exponent_of, fp4_factors
 from .rows import Split, load_query
 from .schedule import MAX_LENGTH, Request, find_share, read_request, tiles_of
 from .shapes import LARGEST_SCALE, LATENT, ROTARY, ROWS
@@ -46,9 +46,7 @@ def attend_split(
     COLUMNS: tl.constexpr = LATENT // C.groups
     HEADROOM: tl.constexpr = 256.0 if C.operand == tl.float16 else 1.0  # keeps small weights in fp16's range
     ids = look_up(t, s, request, start, stop, C)
-    unit = (
-        1.0 if C.format == "fp8_block" else C.unit
-    )  # a cached value over its decoded one, but for block scales
+    unit = 1.0 if C.format == "fp8_block" else C.unit  # fp8_block's is part of its scales
     if C.format == "fp8" or C.format == "fp8_fnuz":
         unit *= tl.load(pointer(t.scales, tl.float32))
     q_unit = tl.load(pointer(t.q_scale, tl.float32), t.q_scale != 0, 1.0)
@@ -94,7 +92,7 @@ def attend_split(
         # The branch also hides the chain of products from AMD's layout pass, which would have every warp
         # compute all the scores.
         if (tl.minimum(seen, stop) - first < TILE) | (place.bad if C.runs else False):
-            later = (split.first_row + tl.arange(0, ROWS)) // s.heads
+            later = quotient(split.first_row + tl.arange(0, ROWS), s.heads)
             ends = tl.minimum(seen + tl.minimum(later, MAX_LENGTH - 1), stop) - first
             scores = tl.where(tl.arange(0, TILE)[None, :] < ends[:, None], scores, float("-inf"))
             if C.runs:
@@ -118,8 +116,8 @@ def attend_split(
     if C.format == "mxfp4":
         bad |= tl.maximum(tl.max(tops[0]), tl.max(tops[1])) > LARGEST_SCALE  # as is the byte for NaN
     total = tl.where(bad, float("nan"), tl.sum(mass, 1))
-    factor = tl.where(total == 0, 0.0, unit / HEADROOM / total)[:, None]
-    finish(t, s, split, [interleave(planes) * factor for planes in sums], peak + tl.log2(total), C)
+    factor = tl.where(total == 0, 0.0, unit / HEADROOM / total)
+    finish(t, s, split, sums, factor, peak + tl.log2(total), C)
 
 
 @triton.jit
@@ -128,18 +126,19 @@ def attend(t: Tensors, s: Sizes, softmax_scale: tl.float32, C: tl.constexpr) -> 
         tl.inline_asm_elementwise(
             "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1
         )
-    clear_partials(t)
-    worker, own_row = tl.program_id(0) // s.crew, tl.program_id(0) % s.crew * ROWS
-    share, number, at = find_share(t, s, worker, C)
+    clear_partial(t)
+    worker = quotient(tl.program_id(0), s.crew)
+    own_row = (tl.program_id(0) - worker * s.crew.value) * ROWS
+    share, at, number, end = find_share(t, s, worker, C)
     row = worker * 0  # the first of the next pass
     # What Triton would hoist out of this loop would spill.
-    while tl.condition((number < s.requests) & (at < (worker + 1) * share), disable_licm=True):
+    while tl.condition((number < end) & (at < (worker + 1) * share), disable_licm=True):
         request = read_request(t, s, number, C)
-        rows, tiles = request.q_len * s.heads - row, tiles_of(request, C)
-        first = ((at + 1) // share).to(tl.int32)
-        last = tl.where(s.invariant != 0, first, ((at + tiles) // share).to(tl.int32))
+        rows, tiles = request.q_len * s.heads.value - row, tiles_of(request, C)
+        first = (at // share).to(tl.int32)
+        last = tl.where(s.invariant != 0, first, ((at + tiles - 1) // share).to(tl.int32))
         if (own_row < rows) & (first <= worker) & (worker <= last):
-            before = worker * share - (at + 1)  # tiles
+            before = worker * share - at  # tiles
             start = (tl.maximum(before, 0) * C.tokens).to(tl.int32)
             stop = tl.where(worker == last, request.length, ((before + share) * C.tokens).to(tl.int32))
             split = Split(
@@ -148,5 +147,5 @@ def attend(t: Tensors, s: Sizes, softmax_scale: tl.float32, C: tl.constexpr) -> 
             )  # fmt: skip
             attend_split(t, s, request, split, start, stop, softmax_scale, C)
         at += tl.where(rows > 0, 1 + tiles, 0)
-        more = rows > s.crew * ROWS
-        row, number = tl.where(more, row + s.crew * ROWS, 0), tl.where(more, number, number + 1)
+        more = rows > s.crew.value * ROWS
+        row, number = tl.where(more, row + s.crew.value * ROWS, 0), tl.where(more, number, number + 1)

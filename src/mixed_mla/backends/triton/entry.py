@@ -25,12 +25,11 @@ def prepare(
 ) -> Launch:
     """Keyed on shapes alone. The kernels read the lengths at each call."""
     shape = Shape(describe(device)[0], format)
-    workers, crew = divide(shape, -(-queries // batch) * heads, device)
     tokens, bounds = SlotStrides(0, 72 * BITS[format]), IndexStrides(4, 0, 4)
     q, out = (RowStrides(0, heads * size, size) for size in (2 * 576, 2 * 512))
     sizes = Sizes(
-        requests=batch, heads=heads, q_len=0, queries=queries, slots=slots, pages=slots,
-        workers=workers, crew=crew, indptr=bounds, q_indptr=bounds,
+        **divide(shape, batch, queries, heads, device),
+        q_len=0, slots=slots, pages=slots, indptr=bounds, q_indptr=bounds,
         data=tokens, rope=tokens, scales=SlotStrides(0, scale_stride), q=q, q_rope=q, out=out,
     )  # fmt: skip
     return launcher(shape, sizes, device)

@@ -9,9 +9,9 @@ from ...facts import Facts, misaligned
 from ...formats import LATENT
 from ...layouts import Layout
 from ...spec import Spec
-from .. import Launcher, divisor
+from .. import Launcher
 from . import jit, merging, plan, quantize
-from .arguments import Divisor, IndexStrides, RowStrides, Sizes, SlotStrides
+from .arguments import IndexStrides, RowStrides, Sizes, SlotStrides, divisor
 from .shapes import Shape
 from .tiles import LONGEST_STEP
 
@@ -55,16 +55,11 @@ def _slot_strides(pool: Pool) -> tuple[SlotStrides, ...]:
 def sizes_of(spec: Spec, shape: Shape) -> Sizes:
     pool, layout = spec.pool, spec.layout
     data, rope, scales = _slot_strides(pool)
-    workers, crew = plan.divide(shape, max(-(-spec.queries // spec.requests), 1) * spec.heads, spec.device)
     return Sizes(
-        requests=spec.requests,
-        heads=spec.heads,
+        **plan.divide(shape, spec.requests, spec.queries, spec.heads, spec.device),
         q_len=0 if spec.q_indptr else spec.q_len,
-        queries=spec.queries,
         slots=pool.slots,
         pages=pool.slots // pool.page_size,
-        workers=workers,
-        crew=crew,
         data=data,
         rope=rope,
         scales=scales,
@@ -77,7 +72,7 @@ def sizes_of(spec: Spec, shape: Shape) -> Sizes:
         lists=_strides(layout.indices, slice(-1)),
         list_step=layout.indices.strides[-1] if layout.indices else 0,
         list_length=layout.indices.shape[-1] if layout.indices else 0,
-        page_size=Divisor(*divisor(pool.page_size)),
+        page_size=divisor(pool.page_size),
         last_page=int(layout.kind == "page_list_last"),
         causal=int(spec.causal and layout.kind != "sparse"),
         invariant=int(spec.batch_invariant),
@@ -141,7 +136,7 @@ def _transfer(name: str, cache: KVCache, slots: Tensor | None, latent: Tensor, r
         *_cache_addresses(cache), _address(slots), latent.data_ptr(), rotary.data_ptr(), *_slot_strides(pool),
         0 if slots is None else slots.stride(0) * slots.dtype.itemsize,
         latent.stride(0) * size, rotary.stride(0) * size,
-        pool.slots, int(slots is not None and slots.dtype == torch.int64), Divisor(*divisor(pool.page_size)),
+        pool.slots, int(slots is not None and slots.dtype == torch.int64), divisor(pool.page_size),
     ])  # fmt: skip
     load_codec(name, pool, latent.dtype)((len(latent), 1, 1), transfer)
 

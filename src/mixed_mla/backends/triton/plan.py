@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .arguments import Sizes, Tensors
+from .arguments import Sizes, Tensors, divisor
 from .attend import attend
 from .jit import Launch, describe, load
 from .partials import COMBINERS, PARTIAL_BYTES, combine
@@ -23,28 +23,35 @@ def kernels(shape: Shape) -> list[tuple[Any, dict[str, Any]]]:
     ]
 
 
-def divide(shape: Shape, rows: int, device: torch.device) -> tuple[int, int]:
-    """Workers, and the programs in each one's crew, for requests of about so many rows."""
+def divide(shape: Shape, requests: int, queries: int, heads: int, device: torch.device) -> dict[str, Any]:
+    """The fields of `Sizes` that share out the work. A packed q is served as its average request would be."""
+    rows = max(-(-queries // requests), 1) * heads
     programs, needed = describe(device)[1] * shape.tile.programs_per_sm, -(-rows // ROWS.value)
     passes = -(-needed // min(MAX_CREW, programs))
     crew = -(-needed // passes)
-    return programs // crew, crew
+    workers = programs // crew
+    given = {"requests": requests, "queries": queries, "heads": divisor(heads)}
+    return given | {"workers": workers, "crew": divisor(crew), "team": workers // requests}
+
+
+def programs_of(sizes: Sizes) -> int:
+    return sizes.workers * sizes.crew.value
 
 
 def scratch_bytes(sizes: Sizes) -> int:
-    return 2 * sizes.workers * sizes.crew * PARTIAL_BYTES.value
+    return 2 * programs_of(sizes) * PARTIAL_BYTES.value
 
 
 def launcher(shape: Shape, sizes: Sizes, device: torch.device) -> Launch:
     """`launch(softmax_scale, **addresses)`, with the names of `Tensors`."""
     start, finish = (load(function, shape, device, **options) for function, options in kernels(shape))
-    programs, size = sizes.workers * sizes.crew, scratch_bytes(sizes)
+    programs, size = programs_of(sizes), scratch_bytes(sizes)
 
     def launch(softmax_scale: float, **addresses: int) -> None:
         scratch = torch.empty(size, dtype=torch.uint8, device=device)
         tensors = Tensors(**addresses, scratch=scratch.data_ptr())
         start((programs, 1, 1), tensors, sizes, softmax_scale)
         if not sizes.invariant:
-            finish((programs, COMBINERS.value, 2), tensors, sizes)
+            finish((programs, COMBINERS.value, 1), tensors, sizes)
 
     return launch

@@ -3,7 +3,9 @@
 A request's rows are its queries times its heads, and a program takes ROWS of them. A worker is a crew of
 neighbouring programs, which take different rows over the same tokens, and so share one read from memory.
 A request with more rows than a crew holds takes several passes. Passes lie on a line, a step for each tile
-and one more for the query and the output, and every worker takes an equal share of the line.
+and one more for the query and the output, and every worker takes an equal share of the line. But a share
+that straddles two requests pays for a second query and partial. So when that is nearly as well balanced,
+each request gets a team of workers to itself.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +13,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import IndexStrides, Sizes, Tensors, pointer
+from .arguments import IndexStrides, Sizes, Tensors, pointer, quotient
 from .shapes import ROWS
 
 MAX_LENGTH = tl.constexpr(2**30)
 SURVEY = tl.constexpr(256)  # requests that are read at once
+STRADDLE = tl.constexpr(4)  # what straddling costs, in steps
+TOO_MANY = tl.constexpr(2**22)  # steps for a team; below this, a survey's sum fits an int32
 
 
 class Request(NamedTuple):
@@ -81,15 +85,14 @@ def survey(t: Tensors, s: Sizes, base: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The steps of the requests from `base` on."""
     numbers = tl.arange(0, SURVEY)
     request = read_request(t, s, base + tl.minimum(numbers, s.requests - 1 - base), C)
-    passes = tl.cdiv((request.q_len * s.heads).to(tl.uint32), (s.crew * ROWS).to(tl.uint32))
+    programs = tl.cdiv((request.q_len * s.heads.value).to(tl.uint32), ROWS).to(tl.int32)
+    passes = quotient(programs + s.crew.value - 1, s.crew)
     return tl.where(numbers < s.requests - base, passes.to(tl.int64) * (1 + tiles_of(request, C)), 0)
 
 
 @triton.jit
-def find_share(t: Tensors, s: Sizes, worker: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The steps in a share, the first request that ends after the worker's begins, and that one's place."""
-    number = worker * 0
-    steps = survey(t, s, number, C)
+def join_line(t: Tensors, s: Sizes, worker: tl.tensor, steps: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """`steps` is the first survey."""
     total = tl.sum(steps)
     for block in range(1, (s.requests - 1) // SURVEY + 1):
         total += tl.sum(survey(t, s, block * SURVEY, C))
@@ -104,4 +107,22 @@ def find_share(t: Tensors, s: Sizes, worker: tl.tensor, C: tl.constexpr) -> tl.t
         searching = passed == SURVEY
         if searching:
             steps = survey(t, s, number, C)
-    return share, number, at
+    return share, at, number, s.requests
+
+
+@triton.jit
+def find_share(t: Tensors, s: Sizes, worker: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The steps in a share, the place of the worker's first request, and the range of its requests."""
+    steps = survey(t, s, worker * 0, C)
+    capped = tl.minimum(steps, TOO_MANY).to(tl.int32)
+    longest, total = tl.maximum(tl.max(capped) - 1, 1), tl.sum(capped)  # a team drops the last step
+    each = tl.cdiv(longest, tl.maximum(s.team, 1))
+    balanced = (each - STRADDLE).to(tl.int64) * s.workers <= total + total // 16
+    if balanced & (s.team > 0) & (s.requests <= SURVEY) & (longest < TOO_MANY - 1):
+        team = tl.cdiv(longest, each)  # in a small problem, the first programs to start have all the work
+        number = worker // team
+        share, at = each.to(tl.int64), (number * team).to(tl.int64) * each
+        end = tl.minimum(number + 1, s.requests)
+    else:
+        share, at, number, end = join_line(t, s, worker, steps, C)
+    return share, at, number, end
