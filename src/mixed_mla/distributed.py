@@ -68,7 +68,7 @@ def _check_positions(
 def _attend_causally(
     q: Values, cache: KVCache, layout: Layout, seen: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
-    """Query `i` sees `seen[:, i]` of the shard's tokens. What all see is read once; the few others, by slot."""
+    """Query `i` sees `seen[:, i]` of the shard's tokens. What all see is read once; the rest, by slot."""
     page_size, (indptr, indices, _) = cache._pool.page_size, layout._tensors
     seen = seen.minimum(_lengths(layout, page_size)[:, None])
     common = Layout(layout._kind.removesuffix("_last"), indptr, indices, seen[:, 0])

@@ -75,14 +75,14 @@ class Card:
                 outcome = _library(variant).emulate(argument, size, blocks, threads, shared, self.resident)
             assert outcome == 0, ["", "Python and C++ disagree on the arguments' size", "deadlock"][outcome]
 
-        return mock.Mock(launch=launch)
+        return mock.Mock(launch=launch, bind=functools.partial(functools.partial, launch))
 
     @contextlib.contextmanager
     def plugged_in(self):
         """Within this, `backend="hopper"` takes CPU tensors."""
         stand_ins = {"load": self.load, "allocator": lambda: (self.allocate, self.buffers.pop)}
         stand_ins |= {"sm_count": lambda _: self.sms, "current_stream": lambda _: 0}
-        stand_ins |= {"permanent_zeros": self.permanent_zeros}
+        stand_ins |= {"permanent_zeros": self.permanent_zeros, "stream_finder": lambda _: int}
         with (
             mock.patch.multiple(driver, **stand_ins),
             mock.patch.multiple(hopper.scratch, _counters={}, _spare={}),

@@ -22,7 +22,7 @@ MODULES = {
     "FlashInfer": ("flashinfer",),
     "PyTorch": ("torch",),
 }
-COARSE = 0.1  # the error allowed to a kernel that rounds the query and the probabilities to fp8
+COARSE = 0.1  # the error allowed to a peer over fp8, where they round more than the cache
 
 
 class Setting(NamedTuple):
@@ -97,8 +97,8 @@ def _flashinfer(module: Any, backend: str, problem: Problem) -> Callable[[], Ten
     )
     wrapper.plan(
         steps(batch + 1) * q_len, torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(),
-        steps(len(pages)), lengths, heads, LATENT, ROTARY, PAGE, q_len > 1, problem.softmax_scale, q.dtype, pages.dtype,
-        **({"scale_mode": "kv-per-tensor"} if scale else {}),
+        steps(len(pages)), lengths, heads, LATENT, ROTARY, PAGE, q_len > 1, problem.softmax_scale,
+        q.dtype, pages.dtype, **({"scale_mode": "kv-per-tensor"} if scale else {}),
     )  # fmt: skip
     tensors = *q.flatten(0, 1).split([LATENT, ROTARY], -1), *pages.split([LATENT, ROTARY], -1)
     return partial(wrapper.run, *tensors, **({"ckv_scale": scale, "kpe_scale": scale} if scale else {}))
@@ -127,7 +127,8 @@ def settings(case: Case, device: torch.device) -> Iterator[tuple[str, Setting]]:
             yield "FlashMLA", Setting("sparse", partial(_flash_mla_sparse, module))
     if device.type == "cuda" and (module := find("FlashInfer")) and dense and (plain or case.format == "fp8"):
         for backend in "fa3", "fa2":
-            yield "FlashInfer", Setting(backend, partial(_flashinfer, module, backend))
+            run = partial(_flashinfer, module, backend)
+            yield "FlashInfer", Setting(backend, run, TOLERANCE if plain else COARSE)
     if dense and plain and case.q_len == 1 and case.first_length is None:
         yield "PyTorch", Setting("scaled_dot_product_attention", partial(_pytorch, True))
         yield "PyTorch", Setting("bmm and softmax", partial(_pytorch, False))

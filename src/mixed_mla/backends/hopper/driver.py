@@ -4,7 +4,8 @@ import contextlib
 import ctypes
 import struct
 from collections.abc import Callable, Iterator
-from functools import cache
+from ctypes import byref, c_char_p
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,9 +23,14 @@ def current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
+def stream_finder(device: torch.device) -> Callable[[], int]:
+    """`current_stream`, for the calls that count each microsecond."""
+    return partial(torch._C._cuda_getCurrentRawStream, device.index)
+
+
 def current_capture(stream: int) -> int:
     """The id of the graph capture that is under way on the current stream, which this is, or 0."""
-    if not stream or not torch._C._cuda_isCurrentStreamCapturing():  # the default one cannot be captured
+    if not torch._C._cuda_isCurrentStreamCapturing():
         return 0
     return int(checked(driver.cuStreamGetCaptureInfo(stream))[1])
 
@@ -63,8 +69,8 @@ def permanent_zeros(size: int, device: torch.device) -> int:
     with _context(device), contextlib.ExitStack() as undo:
         mode = ctypes.c_int(int(relaxed))  # swapped with the thread's, then back
         exchange = _library().cuThreadExchangeStreamCaptureMode
-        exchange(ctypes.byref(mode))
-        undo.callback(exchange, ctypes.byref(mode))
+        exchange(byref(mode))
+        undo.callback(exchange, byref(mode))
         stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         undo.callback(driver.cuStreamDestroy, stream)
         address = checked(driver.cuMemAlloc(size))
@@ -88,20 +94,25 @@ class Kernel:
             function = checked(driver.cuModuleGetFunction(module, variant.kernel.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-        self.index, self.function, self.start = (
-            device.index,
-            ctypes.c_void_p(int(function)),
-            _library().cuLaunchKernelEx,
-        )
+        self.function = ctypes.c_void_p(int(function))
+
+    def bind(self, blocks: int, stream: int) -> Callable[[bytes], None]:
+        """The launch, for when the kernel's device is the current one. Its one argument is a struct."""
+        config = CONFIG.pack(blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream)
+        start, function = _library().cuLaunchKernelEx, self.function
+
+        def launch(argument: bytes) -> None:
+            pointers = byref(c_char_p(argument))
+            if start(config, function, pointers, None):  # it fails, harmlessly, in a thread with no context
+                with _context(self.device):
+                    checked((driver.CUresult(start(config, function, pointers, None)),))
+
+        return launch
 
     def launch(self, blocks: int, stream: int, argument: bytes) -> None:
-        """Each kernel takes one argument, a struct."""
-        config = CONFIG.pack(blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream)
-        pointers = ctypes.byref(ctypes.c_char_p(argument))
-        # The usual case is tried first. It fails, harmlessly, in a thread that has no context yet.
-        if torch._C._cuda_getDevice() != self.index or self.start(config, self.function, pointers, None):
-            with _context(self.device):
-                checked((driver.CUresult(self.start(config, self.function, pointers, None)),))
+        current = torch._C._cuda_getDevice() == self.device.index
+        with contextlib.nullcontext() if current else _context(self.device):
+            self.bind(blocks, stream)(argument)
 
 
 @cache

@@ -1,6 +1,8 @@
 """Launches csrc/decode.cu."""
 
 import struct
+from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -24,7 +26,11 @@ def build(spec: Spec) -> Launcher:
     shapes = arguments.shapes(spec, grid)
     packing = struct.Struct(f"14Qf4x{len(shapes)}s")
     q_rotary_offset = LATENT * spec.q.dtype.itemsize
-    allocate, free = driver.allocator()
+    (allocate, free), find_stream = driver.allocator(), driver.stream_finder(device)
+
+    @lru_cache(maxsize=64)
+    def on(stream: int, capture: int) -> tuple[Callable[[bytes], None], int]:
+        return kernel.bind(blocks, stream), scratch.counters(device, stream, capture)
 
     def launch(
         q: Tensor,
@@ -38,8 +44,9 @@ def build(spec: Spec) -> Launcher:
         lse: Tensor | None,
     ) -> None:
         (data, scales, rope), (indptr, indices, lengths) = cache._tensors, layout._tensors
-        stream, query = driver.current_stream(device), q.data_ptr()
-        counters, partials = scratch.counters(device, stream), allocate(partial_bytes, stream)
+        stream, query = find_stream(), q.data_ptr()
+        start, counters = on(stream, stream and driver.current_capture(stream))  # stream 0 is never captured
+        partials = allocate(partial_bytes, stream)
         try:
             argument = packing.pack(
                 0 if indptr is None else indptr.data_ptr(),
@@ -59,7 +66,7 @@ def build(spec: Spec) -> Launcher:
                 softmax_scale,
                 shapes,
             )
-            kernel.launch(blocks, stream, argument)
+            start(argument)
         finally:
             free(partials)
 

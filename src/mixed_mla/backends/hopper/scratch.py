@@ -25,13 +25,13 @@ def counter_bytes(device: torch.device) -> int:
     return (1 + driver.sm_count(device)) * COUNTER_BYTES
 
 
-def counters(device: torch.device, stream: int) -> int:
+def counters(device: torch.device, stream: int, capture: int) -> int:
     """The address of zeros that only this stream uses. A launch leaves them zero.
 
     A graph can be replayed on any stream and at any time, so each capture gets its own, for good. They lie
     outside torch's allocator: a graph then needs no node to zero them, and its pool holds nothing of ours.
     """
-    key = device, stream, driver.current_capture(stream)
+    key = device, stream, capture
     return _counters.get(key) or _assign(key)
 
 
