@@ -37,6 +37,7 @@ def run(model: Any, batch: int, prompt: int) -> tuple[float, int]:
 
 
 def main() -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would have the stock model plan anew at every length
     config = DeepseekV2Config(
         hidden_size=2048, intermediate_size=10944, num_hidden_layers=27, first_k_dense_replace=27,
         num_attention_heads=16, num_key_value_heads=16, q_lora_rank=None, max_position_embeddings=16384,

@@ -122,10 +122,6 @@ def attend_split(
 
 @triton.jit
 def attend(t: Tensors, s: Sizes, softmax_scale: tl.float32, C: tl.constexpr) -> None:
-    if C.overlaps:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1
-        )
     clear_partial(t)
     worker = quotient(tl.program_id(0), s.crew)
     own_row = (tl.program_id(0) - worker * s.crew.value) * ROWS

@@ -18,13 +18,12 @@ class Tile(NamedTuple):
     warps: int = 4
 
 
-# For 16-bit values, for runs of fp8, and for the rest, which take more registers to find or to decode.
-# Only sm_90's were timed; the others were chosen from their assembly.
+# For 16-bit values, and for packed ones. Only sm_90's were timed; the others were chosen from their assembly.
 TILES = {
-    "sm_80": (Tile(32, 3, 1), Tile(32, 3, 2), Tile(32, 3, 2)),
-    "sm_90": (Tile(32, 3, 2), Tile(64, 3, 2), Tile(32, 3, 2)),
-    "gfx942": (Tile(64, 1, 1), Tile(64, 2, 1), Tile(64, 2, 1)),
-    "gfx950": (Tile(64, 2, 1), Tile(64, 2, 1), Tile(64, 2, 1)),
+    "sm_80": (Tile(32, 3, 1), Tile(32, 3, 2)),
+    "sm_90": (Tile(32, 3, 2), Tile(32, 3, 2)),
+    "gfx942": (Tile(64, 1, 1), Tile(64, 2, 1)),
+    "gfx950": (Tile(64, 2, 1), Tile(64, 2, 1)),
 }
 BITS = {"bf16": 16, "fp16": 16, "fp8": 8, "fp8_fnuz": 8, "fp8_block": 8, "mxfp4": 4}
 
@@ -54,9 +53,7 @@ class Shape:
     def tile(self) -> Tile:
         """B200 and B300 have sm_90's shared memory. Other cards take the tiles that need least."""
         other = "gfx942" if self.amd else "sm_90" if self.arch.startswith("sm_10") else "sm_80"
-        return TILES.get(self.arch, TILES[other])[
-            0 if self.bits == 16 else 1 if self.format == "fp8" and self.runs else 2
-        ]
+        return TILES.get(self.arch, TILES[other])[self.bits < 16]
 
     @property
     def tokens(self) -> int:

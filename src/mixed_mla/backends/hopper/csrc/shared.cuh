@@ -75,8 +75,8 @@ template <int STAGES> struct SharedWith {
   }
 };
 
-// As many tiles as fit, up to 4: more in flight only crowd the memory system.
-template <int STAGES = 4> constexpr int stages_that_fit() {
+// As many tiles as fit, up to a count beyond which those in flight only crowd the memory system.
+template <int STAGES = FAMILY == FP8 && ROWS == 16 ? 3 : 4> constexpr int stages_that_fit() {
   if constexpr (sizeof(SharedWith<STAGES>) <= SHARED_BYTES) return STAGES;
   else return stages_that_fit<STAGES - 1>();
 }
