@@ -42,7 +42,7 @@ def _convert(builder, source, type, rounding=None):
 
 
 def _dot(builder, a, b, sums, *_):
-    return TensorHandle((_values(a).float() @ _values(b).float()).numpy() + sums.data, tl.float32)
+    return TensorHandle(_values(a).float().numpy() @ _values(b).float().numpy() + sums.data, tl.float32)
 
 
 def _gfx950_conversion(text, constraints, arguments, dtype, **_):

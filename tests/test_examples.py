@@ -18,6 +18,13 @@ def test_the_readme_example():
     assert names["out"].shape == (2, 16, 512) and names["out"].isfinite().all()
 
 
+def test_the_manual_s_example(capsys):
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "usage.md").read_text(), re.DOTALL)[1], names)
+    assert names["lse"].shape == (1, 2, 128) and names["lse"].isfinite().all()
+    assert " runs: " in capsys.readouterr().out
+
+
 def test_paged_decode_loop(capsys):
     runpy.run_path(ROOT / "examples" / "paged_decode_loop.py")
     assert "lengths [305, 22, 5, 131]" in capsys.readouterr().out
