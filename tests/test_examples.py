@@ -26,14 +26,14 @@ def test_the_manual_s_example(capsys):
 
 
 def test_paged_decode_loop(capsys):
-    runpy.run_path(ROOT / "examples" / "paged_decode_loop.py")
+    runpy.run_path(str(ROOT / "examples" / "paged_decode_loop.py"))
     assert "lengths [305, 22, 5, 131]" in capsys.readouterr().out
 
 
 def test_generate(capsys, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setattr(sys, "argv", ["generate.py"])
-    runpy.run_path(ROOT / "examples" / "generate.py")
+    runpy.run_path(str(ROOT / "examples" / "generate.py"))
     assert capsys.readouterr().out.count(",") == 20 + 16 - 1
 
 

@@ -61,13 +61,13 @@ def _cpu_microseconds(call: Call, ballast: Tensor) -> float:
 
 
 def host_microseconds(call: Call, device: torch.device | str = "cuda") -> float:
-    """The wall time that it takes to queue `call` on a GPU, without waiting for the result."""
-    rounds = []
+    """The median wall time that it takes to queue `call` on a GPU, without waiting for the result."""
+    times = []
     for _ in range(HOST_ROUNDS):
         torch.cuda.synchronize(device)
-        start = time.perf_counter()
         for _ in range(HOST_CALLS):
+            start = time.perf_counter()
             call()
-        rounds.append(time.perf_counter() - start)
+            times.append(time.perf_counter() - start)
     torch.cuda.synchronize(device)
-    return 1e6 * statistics.median(rounds) / HOST_CALLS
+    return 1e6 * statistics.median(times)

@@ -113,7 +113,7 @@ def _notes(report: Report) -> Iterator[str]:
         yield "floor: the time of only reading the same bytes, measured the same way."
     yield "error: relative L2 against float64, in the worst request."
     if any(result.host_us for result in results):
-        yield "host: the wall time to queue one call."
+        yield "host: the median wall time to queue one call."
     if report.suite == "serving":
         yield "vs first: time as a multiple of that of the first row in its group."
         yield "Pages are shuffled, and hold 64 tokens unless a row says otherwise. Sparse has 128 heads."
