@@ -81,6 +81,7 @@ def _interpreting():
             mock.patch.object(
                 interpreter.interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False)
             ),
+            mock.patch.object(backend.arguments, "of_first_lane", lambda x: x),
             mock.patch.object(tl, "condition", lambda value, **_: value),
             np.errstate(all="ignore"),
         ):

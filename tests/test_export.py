@@ -38,6 +38,7 @@ def entry_point(path):
         import interpreter
 
         names.update(load=interpreter.Card().load, describe=lambda _: ("gfx950", 4), range=interpreter.loop)
+        names.update(of_first_lane=lambda x: x)
         yield names["custom_kernel"]
 
 

@@ -139,6 +139,16 @@ def test_disable_and_a_call_without_a_cache_give_the_stock_bits(device):
         assert torch.equal(generate(each, inputs).logits[-1], want[0])
 
 
+@torch.no_grad()
+def test_a_step_that_would_pass_decode_by_is_an_error(device):
+    model, ids = enable(build().to(device.device)), prompts(device, [0])["input_ids"]
+    cache = model(ids).past_key_values
+    disable(model)
+    with pytest.raises(RuntimeError, match="own attention"):
+        model(ids[:, :1], past_key_values=cache)
+    assert cache.get_seq_length() == 58
+
+
 def test_what_it_cannot_honour_is_named(device):
     model, inputs = enable(build(attn_implementation="eager").to(device.device)), prompts(device)
     with pytest.raises(ValueError, match="cache_implementation"):

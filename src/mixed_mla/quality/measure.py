@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from ..integrations import transformers as integration
 from ..integrations.transformers import attention
+from ..integrations.transformers.cache import MAX_QUERIES, cache_name, parameters_of
 from . import factored
 
 PROMPT = 32  # tokens at the start of a window that take the model's own attention, and are not scored
@@ -43,7 +45,11 @@ def _predict(model: Any, form: Form, window: Tensor) -> tuple[Tensor, Tensor]:
         integration.enable(model, form.format, rotate=form.rotate)
     else:
         factored.enable(model, *form)
-    cache, logits = model(window[None, :PROMPT], use_cache=True).past_key_values, []
+    cached, logits = (
+        {cache_name(parameters_of(model)): DynamicCache(config=model.config), "use_cache": True},
+        [],
+    )
+    model(window[None, :PROMPT], **cached)
     outputs: dict[Any, list[Tensor]] = defaultdict(list)
     with ExitStack() as hooks:
         for layer in model.base_model.layers:
@@ -51,8 +57,8 @@ def _predict(model: Any, form: Form, window: Tensor) -> tuple[Tensor, Tensor]:
                 lambda x, _, out: outputs[x].append(out[0][0].float().cpu())
             )
             hooks.callback(hook.remove)
-        for chunk in window[PROMPT:].split(attention.MAX_QUERIES):
-            logits.append(model(chunk[None], past_key_values=cache, use_cache=True).logits[0].float().cpu())
+        for chunk in window[PROMPT:].split(MAX_QUERIES):
+            logits.append(model(chunk[None], **cached).logits[0].float().cpu())
     return torch.cat(logits).log_softmax(-1), torch.stack([torch.cat(own) for own in outputs.values()])
 
 

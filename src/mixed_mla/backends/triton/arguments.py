@@ -93,6 +93,20 @@ def pointer(address: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr = Fals
     return at
 
 
+@tl.core.extern
+def of_first_lane(x: tl.tensor, _semantic: object = None) -> tl.tensor:
+    symbols = {(tl.int64,): ("llvm.amdgcn.readfirstlane.i64", tl.int64)}
+    return tl.core.extern_elementwise("", "", [x], symbols, is_pure=True, _semantic=_semantic)
+
+
+@triton.jit
+def uniform(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Tells AMD's compiler that all lanes agree on a scalar. If in doubt, it loops round each buffer load."""
+    if C.amd:
+        x = of_first_lane(x.to(tl.int64)).to(x.dtype)
+    return x
+
+
 @triton.jit
 def quotient(x: tl.tensor, by: Divisor) -> tl.tensor:
     high = tl.umulhi(x.to(tl.uint32) << 1, by.factor.to(tl.uint32))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import IndexStrides, Sizes, Tensors, pointer, quotient
+from .arguments import IndexStrides, Sizes, Tensors, pointer, quotient, uniform
 from .shapes import ROWS
 
 MAX_LENGTH = tl.constexpr(2**30)
@@ -125,4 +125,4 @@ def find_share(t: Tensors, s: Sizes, worker: tl.tensor, C: tl.constexpr) -> tl.t
         end = tl.minimum(number + 1, s.requests)
     else:
         share, at, number, end = join_line(t, s, worker, steps, C)
-    return share, at, number, end
+    return [uniform(x, C) for x in (share, at, number, end)]

@@ -1,6 +1,5 @@
 """Hugging Face's DeepSeek-V2 and V3 models over a cache in our formats. Needs `mixed-mla[transformers]`."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ except ImportError as error:
 
 from ... import formats
 from . import attention
-from .cache import LatentLayer, Step
+from .cache import CACHE_NAMES, LatentLayer, Step, cache_name, parameters_of
 
 __all__ = ["disable", "enable"]
 
@@ -29,19 +28,22 @@ def _adopt(cache: Any, new_layer: Callable[[], LatentLayer]) -> None:
         return
     if cache.offloading or any(type(x) is not DynamicLayer or x.get_seq_length() for x in cache.layers):
         raise ValueError(
-            "past_key_values must be None, an empty DynamicCache, or one filled after enable(). "
+            "The cache (past_key_values) must be None, an empty DynamicCache, or one filled after enable(). "
             "Leave cache_implementation unset."
         )
     cache.layers, cache.layer_class_to_replicate = [new_layer() for _ in cache.layers], new_layer
 
 
 def _before_forward(
-    new_layer: Callable[[], LatentLayer], body: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    new_layer: Callable[[], LatentLayer],
+    parameters: list[str],
+    body: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    kwargs = (
-        dict(zip(inspect.signature(body.forward).parameters, args, strict=False)) | kwargs if args else kwargs
-    )
-    cache, wanted = kwargs.get("past_key_values"), kwargs.get("use_cache")
+    kwargs = dict(zip(parameters, args, strict=False)) | kwargs
+    name = next((name for name in CACHE_NAMES if name in kwargs), None) or cache_name(parameters)
+    cache, wanted = kwargs.get(name), kwargs.get("use_cache")
     if cache is None and (body.config.use_cache if wanted is None else wanted):
         cache = DynamicCache(config=body.config)
     if cache is None:
@@ -49,7 +51,7 @@ def _before_forward(
     _adopt(cache, new_layer)
     if cache.get_seq_length() and kwargs.get("output_attentions", body.config.output_attentions):
         raise ValueError("output_attentions is not supported: decode never forms the weights.")
-    return (), kwargs | {"past_key_values": cache, "mixed_mla_step": Step(kwargs.get("attention_mask"))}
+    return (), kwargs | {name: cache, "mixed_mla_step": Step(kwargs.get("attention_mask"), cache)}
 
 
 def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None) -> Any:
@@ -72,9 +74,13 @@ def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None) -> A
     for module in modules:
         attention.check(module)
 
+    parameters = parameters_of(model)
+    cache_name(parameters)
+
     disable(model)
     new_layer = partial(LatentLayer, encoding.name, format == "mxfp4" if rotate is None else rotate)
-    hook = model.base_model.register_forward_pre_hook(partial(_before_forward, new_layer), with_kwargs=True)
+    before = partial(_before_forward, new_layer, parameters)
+    hook = model.base_model.register_forward_pre_hook(before, with_kwargs=True)
     setattr(model, UNDO, (hook, [(module, module.forward) for module in modules]))
     for module in modules:
         module.forward = partial(attention.forward, module, module.forward)

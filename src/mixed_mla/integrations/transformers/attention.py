@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...formats import LATENT, ROTARY
-from .cache import Step
+from .cache import MAX_QUERIES, Step
 
 CLASSES = ("DeepseekV2Attention", "DeepseekV3Attention")
-MAX_QUERIES = 16  # more new tokens than this are a prompt
 
 
 def find(model: nn.Module) -> list[Any]:
@@ -53,12 +52,11 @@ def forward(
     mixed_mla_step: Step | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    cache, (batch, count, _) = kwargs.get("past_key_values"), hidden_states.shape
+    batch, count, _ = hidden_states.shape
     if (
-        cache is None
-        or mixed_mla_step is None
+        mixed_mla_step is None
         or count > MAX_QUERIES
-        or not cache.get_seq_length(module.layer_idx)
+        or not mixed_mla_step.cache.get_seq_length(module.layer_idx)
     ):
         return stock(hidden_states, **kwargs)
 
@@ -79,7 +77,7 @@ def forward(
     )
 
     to_keys, to_values = module.kv_b_proj.weight.view(heads, -1, rank).split([plain, module.v_head_dim], 1)
-    layer = cache.layers[module.layer_idx]
+    layer = mixed_mla_step.cache.layers[module.layer_idx]
     mixed_mla_step.read_mask(layer.length + count)
     layer.append(module.kv_a_layernorm(latent), k_rotary[:, 0], mixed_mla_step)
     q_latent = torch.einsum("bthp,hpr->bthr", q_plain, to_keys)

@@ -1,5 +1,6 @@
 """One layer's latents, in one of our formats."""
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,13 +12,27 @@ from transformers import CacheLayerMixin
 
 from ... import api
 from ...cache import KVCache
+from ...facts import either
 from ...formats import FORMATS, LATENT, ROTARY, fp8_scale
 from ...layouts import Ragged
 
-HEADROOM = (
-    16  # fp8 saturates at so many times the prompt's largest value; being a float, it loses little by that
-)
+MAX_QUERIES = 16  # more new tokens than this are a prompt
+HEADROOM = 16  # fp8 saturates at so many times the prompt's largest value. A float loses little by that
 GROWTH, GRANULE = 1.25, 64  # of the room for each sequence
+CACHE_NAMES = ("cache", "past_key_values")  # of the models' argument, in newer and older transformers
+
+
+def parameters_of(model: Any) -> list[str]:
+    return list(inspect.signature(type(model.base_model).forward).parameters)[1:]
+
+
+def cache_name(parameters: list[str]) -> str:
+    for name in CACHE_NAMES:
+        if name in parameters:
+            return name
+    raise RuntimeError(
+        f"This release of transformers is not supported: no argument is {either(CACHE_NAMES)}."
+    )
 
 
 @cache
@@ -35,8 +50,8 @@ def _hadamard(dtype: torch.dtype, device: torch.device) -> Tensor:
 class Step:
     """What the layers of one forward pass share."""
 
-    def __init__(self, mask: Tensor | None = None) -> None:
-        self.mask = mask
+    def __init__(self, mask: Tensor | None = None, cache: Any = None) -> None:
+        self.mask, self.cache = mask, cache
         self.padding: Tensor | None = None
         self._made: dict[tuple[Any, ...], Any] = {}
 
@@ -141,6 +156,11 @@ class LatentLayer(CacheLayerMixin):
     ) -> tuple[Tensor, Tensor]:
         """For a prompt: takes `[batch, 1, tokens, width]`, and returns it after what was cached."""
         before, step = self.length, Step()
+        if before and key_states.shape[2] <= MAX_QUERIES:
+            raise RuntimeError(
+                "The model's own attention was given a decode step over mixed-mla's cache. Either disable() "
+                "came after the cache was filled, or this release of transformers is not supported."
+            )
         self.append(key_states[:, 0], value_states[:, 0], step)
         if not before:
             return key_states, value_states
