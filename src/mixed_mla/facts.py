@@ -66,6 +66,12 @@ class Facts(NamedTuple):
         """Whether every row starts on an ALIGNMENT boundary."""
         return 0 in self.shape or not any(x % ALIGNMENT for x in (self.skew, *self.strides[:-1]))
 
+    @property
+    def extent(self) -> int:
+        """Bytes from the first element to past the last."""
+        steps = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else steps + self.dtype.itemsize
+
     def wrong_shape(self, expected: object) -> ValueError:
         return ValueError(f"{self.name} has shape {self.shape}; expected {expected}.")
 

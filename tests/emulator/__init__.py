@@ -33,6 +33,7 @@ FLAGS = [
     "-w",
 ]
 FLAGS += ["-fcf-protection=none"] if os.uname().machine == "x86_64" else []
+FAILURES = ["", "Python and C++ disagree on the arguments' size", "deadlock", "a read past a tensor's end"]
 
 
 @functools.cache
@@ -52,10 +53,13 @@ def _library(variant):
 
 
 class Card:
-    """`resident` blocks run at once: it may be fewer than the grid's, as beside other work on a real card."""
+    """`resident` blocks run at once: it may be fewer than the grid's, as beside other work on a real card.
 
-    def __init__(self, sms=6, resident=64):
-        self.sms, self.resident = sms, resident
+    A launch fails if a copy touches the address `end`.
+    """
+
+    def __init__(self, sms=6, resident=64, end=0):
+        self.sms, self.resident, self.end = sms, resident, ctypes.c_uint64(end)
         self.busy, self.buffers = threading.Lock(), {}
 
     def allocate(self, size, stream):
@@ -72,8 +76,10 @@ class Card:
         def launch(blocks, stream, argument):
             size, shared = ctypes.c_size_t(len(argument)), ctypes.c_size_t(shared_bytes)
             with self.busy:
-                outcome = _library(variant).emulate(argument, size, blocks, threads, shared, self.resident)
-            assert outcome == 0, ["", "Python and C++ disagree on the arguments' size", "deadlock"][outcome]
+                outcome = _library(variant).emulate(
+                    argument, size, blocks, threads, shared, self.resident, self.end
+                )
+            assert outcome == 0, FAILURES[outcome]
 
         return mock.Mock(launch=launch, bind=functools.partial(functools.partial, launch))
 

@@ -13,6 +13,9 @@
 
 namespace machine {
 
+inline unsigned long long end;  // an address that no asynchronous copy may touch
+inline bool overread;           // whether one did
+
 constexpr size_t STACK_BYTES = 32 << 10;
 
 struct Barrier {

@@ -62,6 +62,7 @@ inline void barrier_arrive(u64* barrier) {
 inline void barrier_wait(u64* barrier, u32 parity) { machine::sleep_while(&((MemoryBarrier*)barrier)->parity, parity); }
 inline void copy16(void* to, const void* from, int real) {
   if (u64(to) % 16 || u64(from) % 16 || u32(real) > 16) abort();
+  machine::overread |= real && machine::end - u64(from) < 16;  // a card touches all 16, however few are real
   memset(to, 0xFF, 16);
   machine::self->copies.push_back({to, from, real});
 }

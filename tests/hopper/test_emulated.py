@@ -8,6 +8,7 @@ import torch
 from emulator import Card
 from support import EMULATED, assert_same_bits, assert_solves, spread, with_tensors
 
+import mixed_mla as mla
 from mixed_mla.testing import make_problem
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
@@ -49,3 +50,16 @@ def test_whole_mxfp4_tiles_take_scales_of_any_stride(gap, start):
     cache = with_tensors(problem.cache, scales=spread(problem.cache.scales, gap, start))
     with Card().plugged_in():
         EMULATED.check(problem, cache=cache)
+
+
+@pytest.mark.parametrize("length", [1, 67, 128], ids=["one_token", "part_of_a_tile", "whole_tiles"])
+@pytest.mark.parametrize(("gap", "start"), [(0, 0), (0, 1), (0, 15), (1, 3), (6, 0), (40, 7)])
+def test_no_copy_passes_the_last_mxfp4_scale(length, gap, start):
+    problem = make_problem("mxfp4", [length])
+    scales = spread(problem.cache.scales[:length], gap, start)
+    cache = mla.KVCache(problem.cache.data[:length], "mxfp4", scales=scales)
+    with Card(end=scales[-1].data_ptr() + 18).plugged_in():
+        out = mla.decode(
+            problem.q, cache, problem.layout, softmax_scale=problem.softmax_scale, backend="hopper"
+        )
+    assert_solves(problem, out)

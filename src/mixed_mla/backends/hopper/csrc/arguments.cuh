@@ -30,6 +30,7 @@ struct Shapes {
   IndexTensor indptr, lengths, indices, q_indptr;
   SlotStrides data, rope, scales;
   RowStrides q, q_rope, out;
+  i64 scales_extent;   // bytes from the first scale to past the last
   int requests;        // under Sparse, each query is one
   int q_len, queries;  // in each request (0 if q is packed), and in all
   int slots, pages;

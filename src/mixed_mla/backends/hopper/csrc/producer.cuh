@@ -51,12 +51,18 @@ struct Finder {
   }
 };
 
-// An MXFP4 token's 18 scales start anywhere in a chunk. The copy stops at the last. Returns that start.
-DEVICE u32 copy_scales(const u8* row, bool real, u8* to) {
+// An asynchronous copy touches a whole chunk, however few bytes it takes. So one that the tensor ends in goes by bytes.
+DEVICE void copy_scale_chunk(const Arguments& args, u8* to, const u8* from, u32 bytes) {
+  if (bytes == 0 || from + 16 <= args.scales + args.shapes.scales_extent) copy16(to, from, bytes);
+  else ROLLED for (u32 i = 0; i < bytes; ++i) to[i] = from[i];
+}
+
+// An MXFP4 token's 18 scales start anywhere in a chunk. Returns that start.
+DEVICE u32 copy_scales(const Arguments& args, const u8* row, bool real, u8* to) {
   u32 start = real ? u64(row) % 16 : 0, chunk = in_group() / 4;
   row -= u64(row) % 16;
-  copy16(to + 16 * chunk, row + 16 * chunk, real ? min(start + 18 - 16 * chunk, 16u) : 0);
-  if (start == 15 && chunk == 1) copy16(to + 32, row + 32, 1);
+  copy_scale_chunk(args, to + 16 * chunk, row + 16 * chunk, real ? min(start + 18 - 16 * chunk, 16u) : 0);
+  if (start == 15 && chunk == 1) copy_scale_chunk(args, to + 32, row + 32, 1);
   return start;
 }
 
@@ -89,7 +95,7 @@ DEVICE u32 copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Sha
         copy16(to + j * run_bytes + i * line_bytes, i < LINES - 1 ? latent + 128 * i : tail, real);
   }
   if (FAMILY == MXFP4)
-    mark |= copy_scales(args.scales + shapes.scales(page, in_page), !mark,
+    mark |= copy_scales(args, args.scales + shapes.scales(page, in_page), !mark,
                         shared.scale_rows[stage] + Finder::token() * SCALE_ROW_BYTES);
   return mark;
 }
@@ -103,7 +109,7 @@ DEVICE u32 copy_run(const Arguments& args, u32 page, u32 in_page, Shared& shared
     u32 span = start + (TILE - 1) * stride + 18, whole = span & ~15;
     copy_in_bulk(shared.tiles[stage], args.data + shapes.data(page, in_page), TILE_BYTES, shared.tile_ring.full + stage);
     copy_in_bulk(shared.scale_rows[stage], scales - start, whole, shared.tile_ring.full + stage);
-    if (span > whole) copy16(shared.scale_rows[stage] + whole, scales - start + whole, span - whole);
+    if (span > whole) copy_scale_chunk(args, shared.scale_rows[stage] + whole, scales - start + whole, span - whole);
   }
   return (start + Finder::token() * stride) ^ Finder::token() * SCALE_ROW_BYTES;
 }
