@@ -40,6 +40,11 @@ class Pool:
         """Bytes from the start of a row of `rope`, or of `data` where there is none, to the rotary values."""
         return 0 if self.rope else self.format.token_bytes - (self.format.rotary_bytes or 2 * ROTARY)
 
+    @cached_property
+    def part_strides(self) -> tuple[tuple[int, int], ...]:
+        """The `strides` of the latent part, the rotary part and the scales."""
+        return tuple(map(self.strides, (self.data, self.rope or self.data, self.scales)))
+
     def strides(self, facts: Facts | None) -> tuple[int, int]:
         """Bytes from page to page, and from slot to slot within a page, in a tensor of at most 3 axes."""
         if facts is None or facts not in self.token_tensors or facts.ndim == 1:

@@ -51,7 +51,12 @@ class Backend(Protocol):
         """`[parts, rows, width]` and `[parts, rows]` into `[rows, width]` and `[rows]`; all contiguous."""
 
 
-def divisor(value: int) -> tuple[int, int, int]:
-    """With a factor and a shift: `x * factor >> shift` is `x // value` for every x below 2^31."""
-    shift = 31 + (value - 1).bit_length()
-    return value, -(-(1 << shift) // value), shift
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def cache_addresses(cache: KVCache) -> tuple[int, int, int]:
+    """Of the first token's latent part, its rotary part wherever that lives, and the scales."""
+    data, scales, rope = cache._tensors
+    rotary = (data if rope is None else rope).data_ptr() + cache._pool.rotary_offset
+    return data.data_ptr(), rotary, address(scales)

@@ -9,7 +9,6 @@ from ...cache import Pool
 from ...facts import Facts
 from ...formats import MX_SCALES
 from ...spec import Spec
-from .. import divisor
 from .variants import Grid
 
 TILE, SCALE_ROW_BYTES = 64, 48
@@ -20,6 +19,12 @@ TYPES = {
     torch.float8_e4m3fn: 3,
     torch.float8_e4m3fnuz: 4,
 }
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """`x * factor >> shift` is `x // value` for every x below 2^31."""
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(1 << shift) // value), shift
 
 
 class IndexTensor(ctypes.Structure):
@@ -57,15 +62,16 @@ def _in_bulk(pool: Pool, mode: str) -> bool:
 
 def shapes(spec: Spec, grid: Grid) -> bytes:
     pool, layout = spec.pool, spec.layout
+    data, rope, scales = pool.part_strides
     return bytes(
         Shapes(
             indptr=_index(layout.indptr),
             lengths=_index(layout.lengths),
             indices=_index(layout.indices, as_list=True),
             q_indptr=_index(spec.q_indptr),
-            data=pool.strides(pool.data),
-            rope=pool.strides(pool.rope or pool.data),
-            scales=pool.strides(pool.scales),
+            data=data,
+            rope=rope,
+            scales=scales,
             q=spec.row_strides(spec.q),
             q_rope=spec.row_strides(spec.q_rope or spec.q),
             out=spec.row_strides(spec.out),

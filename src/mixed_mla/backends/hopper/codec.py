@@ -1,6 +1,7 @@
 """Launches the small kernels: csrc/append.cu, gather.cu and merge.cu."""
 
 import struct
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -8,9 +9,9 @@ from torch import Tensor
 from ...cache import KVCache, Pool
 from ...facts import ALIGNMENT, misaligned
 from ...formats import LATENT
-from .. import divisor
+from .. import address, cache_addresses
 from . import driver, variants
-from .arguments import TYPES
+from .arguments import TYPES, divisor
 
 THREADS = 128
 TOKENS_PER_BLOCK = THREADS // 32
@@ -23,20 +24,16 @@ def load(kernel: str, pool: Pool) -> driver.Kernel:
 
 
 def _launch(kernel: str, cache: KVCache, slots: Tensor | None, latent: Tensor, rotary: Tensor) -> None:
-    pool, (data, scales, rope) = cache._pool, cache._tensors
+    pool = cache._pool
     if reason := misaligned(pool.data, pool.rope):
         raise ValueError(f"The hopper back end cannot use this cache: {reason}.")
     tokens, size = len(latent), latent.dtype.itemsize
     argument = CODEC.pack(
-        data.data_ptr(),
-        (data if rope is None else rope).data_ptr() + pool.rotary_offset,
-        0 if scales is None else scales.data_ptr(),
-        0 if slots is None else slots.data_ptr(),
+        *cache_addresses(cache),
+        address(slots),
         latent.data_ptr(),
         rotary.data_ptr(),
-        *pool.strides(pool.data),
-        *pool.strides(pool.rope or pool.data),
-        *pool.strides(pool.scales),
+        *chain(*pool.part_strides),
         0 if slots is None else slots.stride(0) * slots.dtype.itemsize,
         latent.stride(0) * size,
         rotary.stride(0) * size,
@@ -46,7 +43,8 @@ def _launch(kernel: str, cache: KVCache, slots: Tensor | None, latent: Tensor, r
         TYPES[latent.dtype],
         *divisor(pool.page_size),
     )
-    load(kernel, pool).launch(-(-tokens // TOKENS_PER_BLOCK), driver.current_stream(data.device), argument)
+    stream = driver.current_stream(pool.data.device)
+    load(kernel, pool).launch(-(-tokens // TOKENS_PER_BLOCK), stream, argument)
 
 
 def _aligned(values: Tensor) -> Tensor:

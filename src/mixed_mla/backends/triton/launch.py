@@ -9,7 +9,7 @@ from ...facts import Facts, misaligned
 from ...formats import LATENT
 from ...layouts import Layout
 from ...spec import Spec
-from .. import Launcher
+from .. import Launcher, address, cache_addresses
 from . import jit, merging, plan, quantize
 from .arguments import IndexStrides, RowStrides, Sizes, SlotStrides, divisor
 from .shapes import Shape
@@ -47,9 +47,7 @@ def _strides(facts: Facts | None, axes: slice = slice(None)) -> IndexStrides:
 
 
 def _slot_strides(pool: Pool) -> tuple[SlotStrides, ...]:
-    return tuple(
-        SlotStrides(*pool.strides(facts)) for facts in (pool.data, pool.rope or pool.data, pool.scales)
-    )
+    return tuple(map(SlotStrides._make, pool.part_strides))
 
 
 def sizes_of(spec: Spec, shape: Shape) -> Sizes:
@@ -79,19 +77,6 @@ def sizes_of(spec: Spec, shape: Shape) -> Sizes:
     )
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _cache_addresses(cache: KVCache) -> tuple[int, int, int]:
-    data, scales, rope = cache._tensors
-    return (
-        data.data_ptr(),
-        (data if rope is None else rope).data_ptr() + cache._pool.rotary_offset,
-        _address(scales),
-    )
-
-
 def build(spec: Spec) -> Launcher:
     shape = shape_of(spec)
     sizes, q_rotary_offset = sizes_of(spec, shape), LATENT * spec.q.dtype.itemsize
@@ -108,16 +93,14 @@ def build(spec: Spec) -> Launcher:
         out: Tensor,
         lse: Tensor | None,
     ) -> None:
-        (indptr, indices, lengths), (data, rope, scales) = (
-            map(_address, layout._tensors),
-            _cache_addresses(cache),
-        )
+        indptr, indices, lengths = map(address, layout._tensors)
+        data, rope, scales = cache_addresses(cache)
         rotary = q.data_ptr() + q_rotary_offset if q_rope is None else q_rope.data_ptr()
         run(
             softmax_scale,
-            indptr=indptr, indices=indices, lengths=lengths, q_indptr=_address(q_indptr),
+            indptr=indptr, indices=indices, lengths=lengths, q_indptr=address(q_indptr),
             data=data, rope=rope, scales=scales,
-            q=q.data_ptr(), q_rope=rotary, q_scale=_address(q_scale), out=out.data_ptr(), lse=_address(lse),
+            q=q.data_ptr(), q_rope=rotary, q_scale=address(q_scale), out=out.data_ptr(), lse=address(lse),
         )  # fmt: skip
 
     return Launcher(launch, plan.scratch_bytes(sizes))
@@ -133,7 +116,7 @@ def _transfer(name: str, cache: KVCache, slots: Tensor | None, latent: Tensor, r
     if reason := misaligned(pool.data, pool.rope):
         raise ValueError(f"The triton back end cannot use this cache: {reason}.")
     transfer = quantize.Transfer._make([
-        *_cache_addresses(cache), _address(slots), latent.data_ptr(), rotary.data_ptr(), *_slot_strides(pool),
+        *cache_addresses(cache), address(slots), latent.data_ptr(), rotary.data_ptr(), *_slot_strides(pool),
         0 if slots is None else slots.stride(0) * slots.dtype.itemsize,
         latent.stride(0) * size, rotary.stride(0) * size,
         pool.slots, int(slots is not None and slots.dtype == torch.int64), divisor(pool.page_size),
@@ -150,5 +133,5 @@ def gather(cache: KVCache, slots: Tensor | None, out: Tensor) -> None:
 
 
 def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
-    parts = merging.Parts._make([*map(_address, (outs, lses, out, lse)), *outs.shape])
+    parts = merging.Parts._make([*map(address, (outs, lses, out, lse)), *outs.shape])
     jit.load(merging.merge, merging.Values(FLOATS[out.dtype]), out.device)((len(out), 1, 1), parts)
