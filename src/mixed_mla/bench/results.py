@@ -16,6 +16,11 @@ def geometric_mean(values: Sequence[Any]) -> float | None:
     return statistics.geometric_mean(values) if all(values) else None
 
 
+def json_error(error: float | None) -> float | None:
+    """JSON has no infinity."""
+    return None if error == math.inf else error
+
+
 @dataclass
 class Rival:
     """A peer's result in one of its settings. One that failed has no time."""
@@ -111,7 +116,7 @@ class Report:
             "bytes": result.case.bytes,
             "backend": result.backend,
             "failure": result.failure,
-            "error": None if result.error == math.inf else result.error,  # JSON has no infinity
+            "error": json_error(result.error),
             "time_us": result.time_us,
             "floor_us": result.floor_us,
             "host_us": result.host_us,
@@ -120,7 +125,7 @@ class Report:
             "floor_share": result.floor_share,
             "below_floor": result.below_floor,
             "relative_time": self.relative_time(result),
-            "peers": [asdict(x) | {"error": None if x.error == math.inf else x.error} for x in result.rivals],
+            "peers": [asdict(x) | {"error": json_error(x.error)} for x in result.rivals],
         }
 
     def as_json(self) -> dict[str, Any]:

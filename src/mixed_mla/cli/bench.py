@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import json
 import re
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from ..bench.runner import Runner
 from ..facts import MAX_COUNT, MAX_LENGTH, either
 from ..formats import FORMATS
 from . import machine, plot, submission, table
-from .terminal import UsageError, check_writable, say, track, writing
+from .terminal import UsageError, check_writable, say, track, write_json, writing
 
 HELP = "check decode, then time it against a kernel that only reads the same bytes"
 
@@ -137,8 +136,7 @@ def run(arguments: argparse.Namespace) -> int:
         table.show(report)
         passed, record = not any(result.failure for result in report.results), report.as_json()
     if arguments.json:
-        with writing("--json", arguments.json):
-            arguments.json.write_text(json.dumps(record, indent=2) + "\n")
+        write_json(arguments.json, record)
     if arguments.plot:
         with writing("--plot", arguments.plot):
             plot.save(report, arguments.plot)

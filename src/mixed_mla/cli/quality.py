@@ -1,7 +1,6 @@
 """`mixed-mla quality`."""
 
 import argparse
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from ..facts import either
 from ..formats import FORMATS
 from . import machine
-from .terminal import UsageError, check_writable, new_table, say, track, writing
+from .terminal import UsageError, check_writable, new_table, say, track, write_json
 
 HELP = "measure what each cache format costs a model, against a bf16 cache"
 
@@ -121,9 +120,7 @@ def run(arguments: argparse.Namespace) -> int:
             "mla": has_latents(model),
             "tokens": scored,
             "window": arguments.window,
+            "results": [*map(asdict, results)],
         }
-        with writing("--json", arguments.json):
-            arguments.json.write_text(
-                json.dumps({**record, "results": [*map(asdict, results)]}, indent=2) + "\n"
-            )
+        write_json(arguments.json, record)
     return 0

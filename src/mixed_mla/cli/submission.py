@@ -1,6 +1,5 @@
 """`mixed-mla bench --submission`."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,6 +11,7 @@ import torch
 
 from ..bench import submission, timing
 from ..bench.cases import Shape
+from ..bench.results import json_error
 from ..bench.submission import Entry
 from ..testing import TOLERANCE
 from . import machine
@@ -61,9 +61,7 @@ def run(
     say(f"µs: {timing.method(device)}.", *NOTES, style="dim")
     say(*(f"{x.batch} x {x.length} failed: {x.failure}" for x in entries if x.failure), style="red")
 
-    records = [
-        asdict(x) | {"error": None if x.error == math.inf else x.error, "right": x.right} for x in entries
-    ]
+    records = [asdict(x) | {"error": json_error(x.error), "right": x.right} for x in entries]
     facts = {
         "device": machine.name_of(device),
         "versions": machine.versions(),

@@ -1,5 +1,6 @@
 """What the commands' output has in common. Results go to stdout; progress and errors to stderr."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,6 +35,11 @@ def check_writable(option: str, path: Path) -> None:
         path.open("ab").close()
         if not existed:
             path.unlink()
+
+
+def write_json(path: Path, record: object) -> None:
+    with writing("--json", path):
+        path.write_text(json.dumps(record, indent=2) + "\n")
 
 
 def say(*texts: str | Table, style: str | None = None) -> None:
