@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -161,6 +162,20 @@ def describe(
     for name, flag in ("causal", causal), ("return_lse", return_lse), ("batch_invariant", batch_invariant):
         if flag not in (True, False):
             raise TypeError(f"{name} is {flag!r}; expected True or False.")
+    raws = raw_q, raw_rope, raw_indptr, raw_scale, raw_out
+    return _describe(pool, layout, raws, causal, return_lse, batch_invariant)
+
+
+@lru_cache(maxsize=1024)
+def _describe(
+    pool: Pool,
+    layout: Addressing,
+    raws: tuple[Raw, ...],
+    causal: bool,
+    return_lse: bool,
+    batch_invariant: bool,
+) -> Spec:
+    raw_q, raw_rope, raw_indptr, raw_scale, raw_out = raws
     q, q_rope = Facts.required("q", raw_q), Facts.optional("q's rotary part", raw_rope)
     q_indptr, q_scale = Facts.optional("q_indptr", raw_indptr), Facts.optional("q_scale", raw_scale)
     _check_query(q, q_rope, q_scale, addressable(pool))

@@ -155,11 +155,13 @@ class BatchMLAPagedAttentionWrapper:
         if ckv_scale and kpe_scale:
             scale = q_nope.new_full((1,), ckv_scale, dtype=torch.float32)
             q_pe = q_pe if kpe_scale == ckv_scale else q_pe * (kpe_scale / ckv_scale)
-        out, natural = decode(
+        result = decode(
             (q_nope, q_pe), KVCache(ckv_cache, scales=scale, rope=kpe_cache), plan.layout,
             softmax_scale=plan.softmax_scale, causal=plan.causal,
-            out=out, return_lse=True, q_indptr=plan.q_indptr,
+            out=out, return_lse=bool(return_lse) or lse is not None, q_indptr=plan.q_indptr,
         )  # fmt: skip
-        if return_lse or lse is not None:
-            lse = torch.mul(natural, 1 if return_lse_base_on_e else math.log2(math.e), out=lse)
-        return (out, lse) if return_lse and lse is not None else out
+        if isinstance(result, Tensor):
+            return result
+        out, natural = result
+        lse = torch.mul(natural, 1 if return_lse_base_on_e else math.log2(math.e), out=lse)
+        return (out, lse) if return_lse else out
