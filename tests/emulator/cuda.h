@@ -22,13 +22,12 @@ struct alignas(16) float4 { float x, y, z, w; };
 template <class A, class B> auto min(A a, B b) { return std::min<decltype(a + b)>(a, b); }
 template <class A, class B> auto max(A a, B b) { return std::max<decltype(a + b)>(a, b); }
 template <class T> T __ldg(const T* at) { return *at; }
-template <class T> T __ldcg(const T* at) { return *at; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline float __fdividef(float a, float b) { return a / b; }
-#define __log2f log2f
+#define __log2f(x) ((x) >= 0 ? log2f(x) : NAN)  // like a card's, a NaN carries no bits of the input
 inline float __fadd_ru(float a, float b) { return a + b < double(a) + b ? nextafterf(a + b, INFINITY) : a + b; }
 
 inline void __syncthreads() { machine::meet(machine::block->barriers[0], machine::block->threads.size()); }

@@ -6,7 +6,7 @@ inline u8* dynamic_shared() { return machine::block->shared.get(); }
 inline u32 shared_address(const void* p) { return (const u8*)p - dynamic_shared(); }
 
 inline float exp2_fast(float x) { return x < -126 ? 0 : exp2f(x); }
-inline u32 fp16_bits(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
+inline u32 fp16_bits(float x) { return x != x ? 0x7FFF : __builtin_bit_cast(u16, _Float16(x)); }
 inline u32 bf16_bits(float x) { return x != x ? 0x7FFF : (__float_as_uint(x) + 0x7FFF + (__float_as_uint(x) >> 16) % 2) >> 16; }
 inline u32 pack_fp16(float low, float high) { return fp16_bits(low) | fp16_bits(high) << 16; }
 inline u32 pack_bf16(float low, float high) { return bf16_bits(low) | bf16_bits(high) << 16; }
@@ -76,13 +76,16 @@ inline void wait_for_copies() {
 }
 inline void arrive_after_copies(u64* barrier) { wait_for_copies(), barrier_arrive(barrier); }
 inline void load_if(bool wanted, int& x, const void* at) { x = wanted ? *(const int*)at : x; }
-inline void prefetch(const void*) {}
+inline void prefetch(const void* at) { *(const volatile u8*)at; }  // a card survives a wild one, but loses microseconds
 inline void async_fence() {}
 
 inline void increment_wrapping(u32* counter, u32 top) { *counter = *counter >= top ? 0 : *counter + 1; }
 inline u32 add_synchronizing(u32* counter, u32 amount) { return (*counter += amount) - amount; }
 inline void clear(u32* counter) { *counter = 0; }
-inline u32 load_relaxed(const u32* counter) { return *counter; }
+inline u32 stores;
+template <class T> T load_relaxed(const T* at) { return *at; }
+template <class T> void store_relaxed(T* at, T x) { *at = x, ++stores; }
+inline void await_stores() { machine::sleep_while(&stores, stores); }
 inline u32 load_acquire(const u32* counter) {  // a second look at a counter waits for a change
   if (machine::self->polled == counter) machine::sleep_while(counter, machine::self->last_poll);
   machine::self->polled = counter;

@@ -39,8 +39,8 @@ class Shapes(ctypes.Structure):
         ("scales_extent", c_int64),
         *((name, c_int32) for name in ("requests", "q_len", "queries", "slots", "pages", "list_length")),
         *((name, c_int32) for name in ("last_page", "in_bulk", "rope_apart", "causal", "invariant")),
-        *((name, c_int32) for name in ("q_type", "out_type", "team", "each")),
-        *((name, c_uint32 * 3) for name in ("teams", "workers", "crew", "heads", "page_size", "lists")),
+        *((name, c_int32) for name in ("q_type", "out_type", "each")),
+        *((name, c_uint32 * 3) for name in ("team", "teams", "workers", "crew", "heads", "page_size", "lists")),
     )
 
 
@@ -89,7 +89,7 @@ def shapes(spec: Spec, grid: Grid) -> bytes:
             invariant=spec.batch_invariant,
             q_type=TYPES[spec.q.dtype],
             out_type=TYPES[spec.out.dtype],
-            team=grid.team,
+            team=divisor(grid.team),
             each=grid.each,
             teams=divisor(grid.teams),
             workers=divisor(grid.workers),

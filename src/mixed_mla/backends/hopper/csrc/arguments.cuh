@@ -39,8 +39,8 @@ struct Shapes {
   int in_bulk;      // whether a whole tile is one run of bytes, and so are its scales
   int rope_apart, causal, invariant;
   Type q_type, out_type;
-  int team, each;  // see Schedule
-  Divisor teams, workers, crew, heads, page_size, lists;  // lists: Sparse's for each entry of the batch
+  int each;  // see Schedule
+  Divisor team, teams, workers, crew, heads, page_size, lists;  // lists: Sparse's for each entry of the batch
 };
 
 struct Arguments {

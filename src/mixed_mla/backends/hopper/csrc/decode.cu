@@ -2,6 +2,7 @@
 #include "finish.cuh"
 #include "producer.cuh"
 #include "query.cuh"
+#include "scout.cuh"
 #include "slices.cuh"
 
 // Registers of a thread. The warpgroups trade those that the launch gave them.
@@ -58,7 +59,6 @@ DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) 
     shared.split_ring.wait_full(split_turn);
     const Split& split = shared.splits[split_turn.stage];
     if (uniform(split.workers) == 0) break;
-    if (in_warpgroup() == 0) prefetch(Partials(args, split).counter);
     Output out = {};
     ROLLED for (int left = uniform(split.tokens);; left -= TILE, turn.next()) {
       shared.handoff_ring.wait_full(turn);
@@ -67,7 +67,7 @@ DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) 
       if (left <= TILE) break;
       shared.handoff_ring.release(turn);
     }
-    finish(args, split, out, unit, shared.handoffs[turn.stage], shared);
+    finish(args, split, out, unit, shared.handoffs[turn.stage]);
     shared.handoff_ring.release(turn), turn.next();
     shared.split_ring.release(split_turn);
   }
@@ -77,8 +77,13 @@ DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) 
 DEVICE void prepare(const Arguments& args, Shared& shared) {
   shared.init();
   if (threadIdx.x == 64) increment_wrapping(started(args), gridDim.x - 1);
+  bool scouts = warpgroup() == 2;
+  Scout scout;
+  if (scouts) scout.start(args);
+  if (scouts && MODE == CONTIGUOUS) scout.prefetch_tile(args);
   shared.survey.take(args);
   sync(WHOLE_BLOCK, THREADS);
+  if (scouts && MODE != CONTIGUOUS) scout.prefetch_tile(args);  // its pages have come by now
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Arguments args) {
@@ -91,10 +96,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
   if (role - FIRST_SCORER < SCORERS) {
     keep_registers<SCORER_REGISTERS>();
     score_tiles(args, unit * q_unit * args.softmax_scale * LOG2_E, shared);
-    if (role >= 2) return;
   } else {
     keep_registers<ACCUMULATOR_REGISTERS>();
     accumulate_tiles(args, unit, shared);
   }
-  merge(args, shared);
+  if (role < MERGERS / WARPGROUP) merge(args, shared);
 }

@@ -1,20 +1,24 @@
 // How the workers that share a request combine their partials, with no second launch and no wait that can hang.
 //
-// Each writes its partial and arrives at the request's counter. Once all have, each merges a slice. A block may
-// wait for that only if every block of the launch has started, since all arrive before any waits. If not, as
-// when other work holds some SMs, it says so and leaves, and the last to arrive merges every slice. A slice
-// is summed in the same order whoever does it.
+// While its last tile is on the way, each blanks its partial and arrives at the request's counter. Once all have,
+// each merges a slice, reading it until no blank is left. So no fence or counter stands between the last product
+// and the output.
+//
+// A block may wait for the counter only if every block of the launch has started, since all arrive before any
+// waits. If not, as when other work holds some SMs, it says so and merges nothing, and the last to arrive merges
+// every slice. A slice is summed in the same order whoever does it.
 #pragma once
-#include "softmax.cuh"
-#include "values.cuh"
+#include "shared.cuh"
 
 constexpr u32 COUNTER_STRIDE = 8;  // a 32-byte sector each
 constexpr u32 LEFT = 1 << 16;      // in a counter, above the arrivals
+constexpr u32 BLANK = ~0u;         // a NaN that no arithmetic gives, in float32 or as a pair
+constexpr u32 MERGERS = 2 * WARPGROUP;
 
 // It wraps to 0 as the last block starts.
 DEVICE u32* started(const Arguments& args) { return args.counters; }
 
-// A cell is what a thread has of one row on one side: 4 pairs of columns. Eight are a warp's, and share a unit.
+// A cell is 4 pairs of columns that one thread has of one row. Eight share a unit.
 constexpr u32 ROW_CELLS = LATENT / 8;
 struct Partial {
   uint4 cells[ROWS * ROW_CELLS];         // fp16
@@ -31,26 +35,39 @@ struct Partials {
     all = (Partial*)args.partials + 2 * first;
   }
   // A worker writes two at most: one for a request that it continues, one for a request that it starts.
-  static DEVICE u32 index(u32 rank) { return 2 * rank + (rank == 0); }
+  DEVICE Partial& of(u32 rank) const { return all[2 * rank + (rank == 0)]; }
 };
 
-// Where a cell's first pair belongs in a row of the output. 16-bit formats trade columns to make neighbours.
-DEVICE u16* place_of(const Arguments& args, const Split& split, u32 row, u32 side, u32 warp, u32 quad) {
-  u32 in_sixteen = FAMILY == PLAIN ? quad % 2 * 8 + quad / 2 * 2 : 2 * quad;
-  return (u16*)(args.out + split.offset(args.shapes, args.shapes.out, row)) + first_column(side, warp, 0) + in_sixteen;
-}
-DEVICE void store_cell(u16* place, const u32 (&pairs)[4]) {
-  UNROLL for (int m = 0; m < 4; ++m) *(u32*)(place + first_column(0, 0, m)) = pairs[m];
-}
-DEVICE void store_lse(const Arguments& args, const Split& split, u32 row, float base_2) {
-  const Shapes& shapes = args.shapes;
-  args.lse[(split.entry * shapes.q_len + split.first_query) * shapes.heads.value + split.first_row + row] = base_2 * LN_2;
+// The producer, before it publishes a split's last tile.
+DEVICE void blank_partial(const Arguments& args, const Split& split) {
+  Partials partials(args, split);
+  u32 thread = afresh(threadIdx.x) % WARPGROUP;
+  if (thread == 0) prefetch(partials.counter);
+  uint4* chunks = partials.of(split.rank).cells + thread;
+  constexpr u32 CHUNKS = sizeof(Partial) / 16;
+  UNROLL for (u32 i = 0; i < CHUNKS; i += WARPGROUP)
+    if (i + thread < CHUNKS) chunks[i] = {BLANK, BLANK, BLANK, BLANK};
 }
 
-// One thread, once the block's partial is written.
-DEVICE Duty arrive(u32* counter, u32 workers, bool may_wait) {
+DEVICE Duty meet(u32* counter, u32 workers, bool may_wait) {
   u32 mine = may_wait ? 1 : 1 + LEFT, all = add_synchronizing(counter, mine) + mine;
-  if (all % LEFT < workers) return may_wait ? AWAIT_AND_MERGE_SLICE : NO_DUTY;
-  clear(counter);
-  return all >= LEFT ? MERGE_ALL : MERGE_SLICE;
+  if (all % LEFT == workers) return clear(counter), all >= LEFT ? MERGE_ALL : MERGE_SLICE;
+  if (!may_wait) return NO_DUTY;
+  for (u32 count = 1; count && count < workers;) count = load_acquire(counter) % LEFT;
+  return MERGE_SLICE;
+}
+
+DEVICE bool has_partials(const Shared& shared) { return uniform(shared.unmerged[0].workers | shared.unmerged[1].workers); }
+
+// The producer, after its last split. A warp for each partial finds the mergers' duty.
+DEVICE void find_duties(const Arguments& args, Shared& shared) {
+  u32 unstarted = lane() == 0 ? load_relaxed(started(args)) : 0, i = threadIdx.x / 32 % 4;
+  sync(ALL_PRODUCERS, WARPGROUP);
+  if (!has_partials(shared)) return;
+  if (lane() == 0 && i < 2) {
+    const Split& split = shared.unmerged[i];
+    shared.duties[i] = split.workers ? meet(Partials(args, split).counter, split.workers, unstarted == 0) : NO_DUTY;
+  }
+  __syncwarp();
+  sync(BEFORE_MERGE, MERGERS + WARPGROUP);
 }

@@ -3,7 +3,7 @@
 //
 // Eight lanes copy a 128-byte line of one token; a thread has a part in tokens group(), group() + 16 and so on.
 #pragma once
-#include "shared.cuh"
+#include "partials.cuh"
 
 DEVICE u32 group() { return threadIdx.x % WARPGROUP / 8; }
 DEVICE u32 in_group() { return threadIdx.x % 8; }
@@ -26,6 +26,7 @@ struct Finder {
 
   static DEVICE u32 token() { return group() + 16 * (in_group() % 4); }
 
+  Finder() = default;
   DEVICE Finder(const Arguments& args, const Request& request, int from, int tokens)
       : position(from + token()), end(from + tokens) {
     index = request.bad ? Index{-2, -1} : Index{request.first + position};
@@ -116,7 +117,7 @@ DEVICE u32 copy_run(const Arguments& args, u32 page, u32 in_page, Shared& shared
 
 // The first split is worked out while the consumers take the survey, and seldom has to be revised.
 DEVICE void produce(const Arguments& args, Shared& shared) {
-  Schedule schedule(args.shapes, args.shapes.team);
+  Schedule schedule(args.shapes, args.shapes.team.value);
   Work work = schedule.advance(args);
   sync(WHOLE_BLOCK, THREADS);
   bool stands = !schedule.revise(args, shared.survey);
@@ -139,9 +140,11 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
       bool run = FAMILY == MXFP4 && MODE != SLOTS && args.shapes.in_bulk && left >= TILE && uniform(mark) == 0;
       mark = run ? copy_run(args, page, in_page, shared, tile.stage) : copy_tile(args, page, in_page, mark, shared, tile.stage);
       if (in_group() < 4) shared.marks[tile.stage][Finder::token()] = mark;
+      if (left <= TILE && split.workers > 1) blank_partial(args, split);
       arrive_after_copies(shared.tile_ring.full + tile.stage);
       shared.tile_ring.publish(tile);  // the marks
     }
   }
+  find_duties(args, shared);
   wait_for_copies();
 }

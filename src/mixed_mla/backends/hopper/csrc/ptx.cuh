@@ -101,7 +101,7 @@ DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" :
 // Orders ordinary accesses to shared memory before later ones by wgmma.
 DEVICE void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Counters in global memory.
+// What blocks tell each other through global memory.
 DEVICE void increment_wrapping(u32* counter, u32 top) {  // `top` is followed by 0
   asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"(top) : "memory");
 }
@@ -117,6 +117,23 @@ DEVICE u32 load_relaxed(const u32* counter) {
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
   return value;
 }
+DEVICE float2 load_relaxed(const float2* at) {
+  float2 x;
+  asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "l"(at) : "memory");
+  return x;
+}
+DEVICE uint4 load_relaxed(const uint4* at) {
+  uint4 x;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(at) : "memory");
+  return x;
+}
+DEVICE void store_relaxed(float2* at, float2 x) {
+  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(at), "f"(x.x), "f"(x.y));
+}
+DEVICE void store_relaxed(uint4* at, uint4 x) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+DEVICE void await_stores() {}  // between two looks at what another block stores
 DEVICE u32 load_acquire(const u32* counter) {
   u32 value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");

@@ -2,31 +2,31 @@
 #pragma once
 #include "consumer.cuh"
 
-// Where the pairs 2 * unit and 2 * unit + 1 of a row go: the chunk, and the word in it, of the first.
-// The second is `distance` words later in that chunk, or with a distance of 0 in the same word of the next.
+// A row has 16 parts in each of its 9 panels, of two pairs each. This is where the first pair of a part goes. The
+// second is a word later in that chunk if they are `together`, and if not in the same word of the next chunk.
 struct Place {
-  u32 chunk, word, distance;
-  DEVICE Place(u32 unit) {
-    bool rotary = unit >= LATENT / 4;
-    if (FAMILY == FP8_BLOCK && rotary) chunk = unit / 2, word = unit % 2 * 2, distance = 1;
-    else if (FAMILY != MXFP4) chunk = unit / 4 * 2, word = unit % 4, distance = 0;
-    else if (rotary) chunk = 64 + unit % 4 * 2, word = unit / 4 % 4, distance = 0;
-    else chunk = unit / 64 * 32 + unit / 16 % 2 * 16 + unit % 8 * 2, word = unit / 8 % 2 + unit / 32 % 2 * 2, distance = 0;
+  u32 panel, chunk, word;
+  bool together;
+  DEVICE Place(u32 from, u32 part) : panel(from), together(FAMILY == FP8_BLOCK && from == 8) {
+    if (together) chunk = part / 2, word = part % 2 * 2;
+    else if (FAMILY != MXFP4) chunk = part / 4 * 2, word = part % 4;
+    else if (from == 8) chunk = part % 4 * 2, word = part / 4;
+    else panel = from / 4 * 4 + from % 2 * 2 + part / 4 % 2, chunk = part % 4 * 2, word = part / 8 + from / 2 % 2 * 2;
   }
 };
 
-DEVICE u32* word_at(u8* q, u32 row, u32 chunk, u32 word) { return (u32*)(q + QueryPanels::offset(row, chunk / 8, chunk % 8)) + word; }
+DEVICE u32* word_at(u8* q, u32 row, u32 panel, u32 chunk, u32 word) { return (u32*)(q + QueryPanels::offset(row, panel, chunk)) + word; }
 
-// 16 lanes share a row; each has 9 units of 4 values. A row of fp8 is copied to the second half of its place,
+// 16 lanes share a row. A row of fp8 is copied to the second half of its place,
 // and grows from there to 16 bits.
 constexpr u32 FP8_CHUNKS = WIDTH / 16;
 DEVICE void widen_row(bool fnuz, u8* q, u32 row) {
   u32 part = afresh(threadIdx.x) % 16;
   ROLLED for (u32 i = 0; i < 9; ++i) {
-    u32 word = *word_at(q, row, FP8_CHUNKS + 4 * i + part / 4, part % 4);
+    u32 chunk = FP8_CHUNKS + 4 * i + part / 4, word = *word_at(q, row, chunk / 8, chunk % 8, part % 4);
     __syncwarp();
     ROLLED for (u32 j = 0; j < 2; ++j, word >>= 16)
-      *word_at(q, row, 8 * i + part / 2, part % 2 * 2 + j) =
+      *word_at(q, row, i, part / 2, part % 2 * 2 + j) =
           pack(FAMILY == PLAIN && IN_FP16, fp8_to_float(fnuz, word & 0xFF), fp8_to_float(fnuz, word >> 8 & 0xFF));
   }
 }
@@ -35,7 +35,7 @@ DEVICE void widen_row(bool fnuz, u8* q, u32 row) {
 DEVICE float convert_row(bool fp16, u8* q, u32 row) {
   u32 part = afresh(threadIdx.x) % 16, pairs[9][2];
   UNROLL for (int i = 0; i < 9; ++i) {
-    uint2 both = *(uint2*)word_at(q, row, 8 * i + part / 2, part % 2 * 2);
+    uint2 both = *(uint2*)word_at(q, row, i, part / 2, part % 2 * 2);
     pairs[i][0] = both.x, pairs[i][1] = both.y;
   }
   int exponent = 0;
@@ -53,9 +53,9 @@ DEVICE float convert_row(bool fp16, u8* q, u32 row) {
   }
   __syncwarp();  // all have read the row
   UNROLL for (int i = 0; i < 9; ++i) {
-    Place place(16 * i + part);
-    *word_at(q, row, place.chunk, place.word) = pairs[i][0];
-    *word_at(q, row, place.chunk + !place.distance, place.word + place.distance) = pairs[i][1];
+    Place place(i, part);
+    *word_at(q, row, place.panel, place.chunk, place.word) = pairs[i][0];
+    *word_at(q, row, place.panel, place.chunk + !place.together, place.word + place.together) = pairs[i][1];
   }
   return power_of_two(exponent);
 }

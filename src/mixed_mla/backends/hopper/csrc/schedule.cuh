@@ -122,13 +122,15 @@ struct Schedule {
     next = number * shapes.each, end = rank < team ? min(next + shapes.each, u32(shapes.requests)) : 0;
   }
 
+  static DEVICE u32 part_of(const Shapes& shapes, u32 tiles) { return shapes.team.quotient(tiles + shapes.team.value - 1); }  // in a team
+
   // Starts again in another way if the lengths call for it. Returns whether they did.
   DEVICE bool revise(const Arguments& args, const Survey& survey) {
     const Shapes& shapes = args.shapes;
     u32 steps = lane() < Survey::WARPS ? survey.steps[lane()] : 0, total = __reduce_add_sync(~0u, steps);
     u32 longest = __reduce_max_sync(~0u, lane() < Survey::WARPS ? survey.longest[lane()] : 0);
     share = shapes.workers.quotient(total + shapes.workers.value - 1);
-    bool balanced = u64(longest) * shapes.each <= u64(share + share / 16 + STRADDLE) * shapes.team;
+    bool balanced = u64(longest) * shapes.each <= u64(share + share / 16 + STRADDLE) * shapes.team.value;
     if (total >= TOO_MANY) *this = Schedule(shapes, 1);
     else if (balanced && longest < TOO_MANY) return false;
     else join_line(args, steps, total);
@@ -160,7 +162,7 @@ struct Schedule {
       row += shapes.crew.value * ROWS;
       if (row >= rows) row = 0, ++next;
       // Worker w's tiles are those from w * size - start, for `size` of them.
-      u32 size = team ? (tiles + team - 1) / team : share, start = team ? at * size : at + OVERHEAD;
+      u32 size = team ? (team == 1 ? tiles : part_of(shapes, tiles)) : share, start = team ? at * size : at + OVERHEAD;
       if (!team && rows) at += OVERHEAD + tiles;
       u32 first = team ? at : start / size, last = shapes.invariant ? first : first + (start - first * size + tiles - 1) / size;
       if (worker < first || worker > last || first_row >= rows) continue;

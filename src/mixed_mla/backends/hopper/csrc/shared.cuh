@@ -6,7 +6,7 @@ using QueryPanels = Panels<ROWS>;
 constexpr int TILE_BYTES = TILE * Format::CHUNKS * 16;
 constexpr int SCALE_ROW_BYTES = 48;  // 18 bytes at any offset in a chunk
 
-enum Barrier { WHOLE_BLOCK, ALL_SCORERS, ALL_ACCUMULATORS, BEFORE_MERGE, ONE_SCORER };  // the last plus its number
+enum Barrier { WHOLE_BLOCK, ALL_SCORERS, ALL_PRODUCERS, BEFORE_MERGE, ONE_SCORER };  // the last plus its number
 
 template <int STAGES> struct Ring {
   u64 full[STAGES], empty[STAGES];
@@ -41,7 +41,7 @@ struct alignas(128) Handoff {
   int decayed;                                       // if they must
 };
 
-enum Duty { NO_DUTY, AWAIT_AND_MERGE_SLICE, MERGE_SLICE, MERGE_ALL };
+enum Duty { NO_DUTY, MERGE_SLICE, MERGE_ALL };
 
 // One for each scorer and one for the accumulators, but where 16-bit tiles and their query leave no room.
 constexpr int HANDOFFS = FAMILY == PLAIN && ROWS == 64 ? 1 : SCORERS + 1;
@@ -67,11 +67,11 @@ template <int STAGES> struct SharedWith {
   Ring<HANDOFFS> handoff_ring;
 
   DEVICE void init() {  // by warps that seldom have requests to survey
-    if (threadIdx.x == CONSUMERS - 32) split_ring.init(1, CONSUMERS / 32), unmerged[0].workers = unmerged[1].workers = 0;
+    if (threadIdx.x == 2 * WARPGROUP - 32) split_ring.init(1, CONSUMERS / 32), unmerged[0].workers = unmerged[1].workers = 0;
     // Each producer thread arrives when its copies have landed, and each warp once more for its ordinary stores.
     // MXFP4 is done with when it has been widened.
-    if (threadIdx.x == CONSUMERS - 64) tile_ring.init(WARPGROUP + 4, FAMILY == MXFP4 ? 4 : 4 * ACCUMULATORS);
-    if (threadIdx.x == CONSUMERS - 96) handoff_ring.init(4, 4 * ACCUMULATORS);
+    if (threadIdx.x == 2 * WARPGROUP - 64) tile_ring.init(WARPGROUP + 4, FAMILY == MXFP4 ? 4 : 4 * ACCUMULATORS);
+    if (threadIdx.x == 2 * WARPGROUP - 96) handoff_ring.init(4, 4 * ACCUMULATORS);
   }
 };
 

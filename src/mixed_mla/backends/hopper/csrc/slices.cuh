@@ -1,8 +1,6 @@
 // The merge of partials. The first two warpgroups do it, after the block's last split.
 #pragma once
-#include "partials.cuh"
-
-constexpr u32 MERGERS = 2 * WARPGROUP;
+#include "finish.cuh"
 
 // A thread's part in one cell of the output: up to DEEP partials, from `part` in steps of `lanes`.
 template <int DEEP> struct Blend {
@@ -16,7 +14,7 @@ template <int DEEP> struct Blend {
   DEVICE void locate(const Arguments& args, const Split& split, u32 cell, u32 part, u32 lanes) {
     u32 row = cell / ROW_CELLS, eight = cell / 8 % 8;
     UNROLL for (int i = 0; i < DEEP; ++i) {
-      const Partial& partial = Partials(args, split).all[Partials::index(min(part + i * lanes, split.workers - 1u))];
+      const Partial& partial = Partials(args, split).of(min(part + i * lanes, split.workers - 1u));
       cells[i] = partial.cells + cell, weights[i] = partial.weights[eight] + row;
     }
     place = place_of(args, split, row, eight / 4, eight % 4, cell % 8);
@@ -29,21 +27,29 @@ template <int DEEP> struct Blend {
       UNROLL for (int i = SHALLOW; i < DEEP; ++i) step(i);
   }
   DEVICE void load(bool deep) {
-    for_each(deep, [&](int i) { w[i] = __ldcg(weights[i]), y[i] = __ldcg(cells[i]); });
+    for_each(deep, [&](int i) { w[i] = load_relaxed(weights[i]), y[i] = load_relaxed(cells[i]); });
+  }
+  DEVICE bool blank(bool deep) const {
+    u32 top = 0;
+    for_each(deep, [&](int i) {
+      u32 words[6] = {y[i].x, y[i].y, y[i].z, y[i].w, __float_as_uint(w[i].x), __float_as_uint(w[i].y)};
+      UNROLL for (int j = 0; j < 6; ++j) top = max(top, words[j]);
+    });
+    return top == BLANK;
   }
 
-  // Of the thread's first `count` partials, and its neighbours'. Returns the base-2 LSE.
+  // Of the thread's first `count` partials, and those of the cell's other lanes. Returns the base-2 LSE.
   DEVICE float sum_up(u32 (&pairs)[4], u32 count, u32 lanes, bool deep, bool fp16) const {
     float top = NO_SHIFT, sum = 0, x[8] = {};
     for_each(deep, [&](int i) { top = fmaxf(top, w[i].x); });
-    ROLLED for (u32 step = 1; step < lanes; step *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, step));
+    ROLLED for (u32 step = 16; step * lanes >= 32; step /= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, step));
     for_each(deep, [&](int i) {
       float weight = i < count ? exp2_fast(w[i].x - top) : 0, factor = weight * w[i].y;
       u32 four[4] = {y[i].x, y[i].y, y[i].z, y[i].w};
       sum += weight;
       UNROLL for (int j = 0; j < 8; ++j) x[j] = fmaf(unpack(true, four[j / 2], j % 2), factor, x[j]);
     });
-    ROLLED for (u32 step = 1; step < lanes; step *= 2) {
+    ROLLED for (u32 step = 16; step * lanes >= 32; step /= 2) {
       sum += __shfl_xor_sync(~0u, sum, step);
       UNROLL for (int j = 0; j < 8; ++j) x[j] += __shfl_xor_sync(~0u, x[j], step);
     }
@@ -56,16 +62,19 @@ template <int DEEP> struct Blend {
 // A thread keeps WIDE cells in flight. Where there are many partials or the slice is small, lanes share a cell.
 // `await()` returns the block's duty. The first round works out its addresses before that.
 template <int WIDE, int DEEP, class Await> DEVICE void merge_slices(const Arguments& args, const Split& split, Await await) {
-  u32 n = split.workers, cells = split.rows * ROW_CELLS, slice = (cells + n - 1) / n;
+  u32 n = uniform(split.workers), cells = uniform(split.rows) * ROW_CELLS, slice = (cells + n - 1) / n;
   int to_hold = 32 - __clz((n - 1) / DEEP), to_fill = __clz(slice - 1) - __clz(MERGERS - 1);  // 32 * 8 is more than the SMs
-  u32 spread = WIDE > 1 ? 0 : min(max(to_hold, to_fill), 5), lanes = 1 << spread, part = threadIdx.x & (lanes - 1);
-  u32 base = split.rank * slice, end = min(base + slice, cells), count = (n + lanes - 1 - part) >> spread;
+  u32 spread = WIDE > 1 ? 0 : min(max(to_hold, to_fill), 5), lanes = 1 << spread, in_warp = 32 >> spread;
+  u32 part = lane() >> (5 - spread), own = threadIdx.x / 32 * in_warp + (lane() & (in_warp - 1));
+  u32 base = uniform(split.rank) * slice, end = min(base + slice, cells), count = (n + lanes - 1 - part) >> spread;
   bool deep = n > 4 * lanes;
-  ROLLED for (bool first = true; first || base < end; first = false) {
-    auto cell = [&](int c) { return base + c * MERGERS + (threadIdx.x >> spread); };
+  ROLLED for (bool awaited = false; !awaited || base < end; awaited = true) {
+    auto cell = [&](int c) { return base + c * MERGERS + own; };
     Blend<DEEP> blends[WIDE];
+    u32 pairs[WIDE][4];
+    float lses[WIDE];
     UNROLL for (int c = 0; c < WIDE; ++c) blends[c].locate(args, split, cell(c), part, lanes);
-    if (first) {
+    if (!awaited) {
       Duty duty = await();
       if (duty == NO_DUTY) return;
       if (duty == MERGE_ALL) {
@@ -73,36 +82,39 @@ template <int WIDE, int DEEP, class Await> DEVICE void merge_slices(const Argume
         continue;
       }
     }
-    UNROLL for (int c = 0; c < WIDE; ++c)
-      if (cell(c) < end) blends[c].load(deep);
+    // A first sum is made even of blanks: it brings its instructions in while there is time.
+    ROLLED for (bool first = true;; first = false, await_stores()) {
+      bool blank = false;
+      UNROLL for (int c = 0; c < WIDE; ++c)
+        if (cell(c) < end) blends[c].load(deep);
+      UNROLL for (int c = 0; c < WIDE; ++c) blank |= blends[c].blank(deep);
+      blank = __ballot_sync(~0u, blank);
+      if (blank && !first) continue;
+      UNROLL for (int c = 0; c < WIDE; ++c)
+        lses[c] = blends[c].sum_up(pairs[c], count, lanes, deep, args.shapes.out_type == FP16);
+      pin(pairs), pin(lses);
+      if (!blank) break;
+    }
     UNROLL for (int c = 0; c < WIDE; ++c) {
-      u32 pairs[4];
-      float lse = blends[c].sum_up(pairs, count, lanes, deep, args.shapes.out_type == FP16);
       if (part || cell(c) >= end) continue;
-      store_cell(blends[c].place, pairs);
-      if (args.lse && cell(c) % ROW_CELLS == 0) store_lse(args, split, cell(c) / ROW_CELLS, lse);
+      store_cell(blends[c].place, pairs[c]);
+      if (args.lse && cell(c) % ROW_CELLS == 0) store_lse(args, split, cell(c) / ROW_CELLS, lses[c]);
     }
     base += WIDE * MERGERS >> spread;
   }
 }
 
-// The accumulators come here too: their first thread waits for the other workers.
 DEVICE void merge(const Arguments& args, Shared& shared) {
+  bool told = false;
   ROLLED for (int i = 0; i < 2; ++i) {
     const Split& split = shared.unmerged[i];
     u32 workers = uniform(split.workers);
     if (!workers) continue;
     auto await = [&] {
-      if (threadIdx.x == FIRST_ACCUMULATOR * WARPGROUP && shared.duties[i] == AWAIT_AND_MERGE_SLICE) {
-        const u32* counter = Partials(args, split).counter;
-        for (u32 count = 1; count && count < workers;) count = load_acquire(counter) % LEFT;
-      }
-      sync(BEFORE_MERGE, SCORERS > 1 ? MERGERS + ACCUMULATORS * WARPGROUP : MERGERS);
-      Duty duty = Duty(uniform(shared.duties[i]));
-      return duty;
+      if (!told) sync(BEFORE_MERGE, MERGERS + WARPGROUP), told = true;
+      return Duty(uniform(shared.duties[i]));
     };
-    if (SCORERS > 1 && warpgroup() >= 2) await();
-    else if (workers <= 2) merge_slices<ROWS == 64 ? 4 : 2, 2>(args, split, await);
+    if (workers <= 2) merge_slices<ROWS == 64 ? 4 : 2, 2>(args, split, await);
     else merge_slices<1, 8>(args, split, await);
   }
 }
