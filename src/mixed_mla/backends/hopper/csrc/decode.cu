@@ -2,14 +2,13 @@
 #include "finish.cuh"
 #include "producer.cuh"
 #include "query.cuh"
-#include "scout.cuh"
 #include "slices.cuh"
 
 // Registers of a thread. The warpgroups trade those that the launch gave them.
 constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
 constexpr int PRODUCER_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 72 : 56;
-constexpr int SCORER_REGISTERS = ROWS < 64 ? 128 : FAMILY == PLAIN ? 120 : 104;
-constexpr int ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 184 : FAMILY == PLAIN ? 168 : 176;
+constexpr int SCORER_REGISTERS = ROWS < 64 ? 128 : 120;
+constexpr int ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 184 : 168;
 static_assert(PRODUCER_REGISTERS + SCORERS * SCORER_REGISTERS + ACCUMULATORS * ACCUMULATOR_REGISTERS <=
               THREADS / WARPGROUP * LAUNCH_REGISTERS);
 
@@ -71,19 +70,15 @@ DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) 
     shared.handoff_ring.release(turn), turn.next();
     shared.split_ring.release(split_turn);
   }
+  arrive_as_warp(&shared.splits_finished);
 }
 
 // What the consumers do while the producer finds the first split. The first warps have the requests to survey.
 DEVICE void prepare(const Arguments& args, Shared& shared) {
   shared.init();
   if (threadIdx.x == 64) increment_wrapping(started(args), gridDim.x - 1);
-  bool scouts = warpgroup() == 2;
-  Scout scout;
-  if (scouts) scout.start(args);
-  if (scouts && MODE == CONTIGUOUS) scout.prefetch_tile(args);
   shared.survey.take(args);
   sync(WHOLE_BLOCK, THREADS);
-  if (scouts && MODE != CONTIGUOUS) scout.prefetch_tile(args);  // its pages have come by now
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Arguments args) {

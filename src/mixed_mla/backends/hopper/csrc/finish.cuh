@@ -21,6 +21,10 @@ DEVICE float sum_of(const Handoff& handoff, u32 row) {
   float4 all = handoff.per_warp[row];
   return (all.x + all.y) + (all.z + all.w);
 }
+DEVICE float normaliser(const Handoff& handoff, u32 row, float unit) {
+  float sum = sum_of(handoff, row);
+  return sum == 0 ? 0 : __fdividef(unit, sum);
+}
 DEVICE float lse_of(const Handoff& handoff, u32 row) { return handoff.shifts[row] + __log2f(sum_of(handoff, row)); }
 
 // The cell of the thread's row r.
@@ -32,12 +36,14 @@ DEVICE void pack_cell(u32 (&pairs)[4], const float (&side)[4][RESULTS], int r, f
   }
 }
 
-DEVICE void store_output(const Arguments& args, const Split& split, u32 rows, const Output& out, const Handoff& handoff) {
+DEVICE void store_output(const Arguments& args, const Split& split, const Output& out, float unit, const Handoff& handoff) {
+  u32 rows = split.rows;
   UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
     u16* place = place_of(args, split, row(r), side(0), warp(), quad());
+    float factor = normaliser(handoff, row(r), unit);
     UNROLL for (int own = 0; own < SIDES; ++own) {
       u32 pairs[4];
-      pack_cell(pairs, out[own], r, 1, args.shapes.out_type == FP16);
+      pack_cell(pairs, out[own], r, factor, args.shapes.out_type == FP16);
       if (row(r) < rows) store_cell(place + first_column(own, 0, 0), pairs);
     }
   }
@@ -45,35 +51,35 @@ DEVICE void store_output(const Arguments& args, const Split& split, u32 rows, co
   if (args.lse && row < rows) store_lse(args, split, row, lse_of(handoff, row));
 }
 
-// A warp's unit brings its largest value to 2^15 at most, so fp16 keeps 11 bits of all within 2^-24 of that.
-DEVICE void store_partial(Partial& partial, const Output& out, const Handoff& handoff) {
-  float top = 0;
-  UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
-    float bound = 0;  // sums are quicker than maxima; fmaxf then passes over a row of NaN
-    UNROLL for (int i = 0; i < 8 * SIDES; ++i) bound += fabsf(out[i / 8][i / 2 % 4][r / 2 * 4 + r % 2 + i % 2 * 2]);
-    top = fmaxf(top, bound);
-  }
-  int exponent = max(int(__reduce_max_sync(~0u, __float_as_uint(top)) >> 23) - 127 - 14, -126);
-  UNROLL for (int own = 0; own < SIDES; ++own) {
-    uint4* cells = partial.cells + row(0) * ROW_CELLS + 8 * (4 * side(own) + warp()) + quad();
-    UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
-      u32 pairs[4];
-      pack_cell(pairs, out[own], r, power_of_two(-exponent), true);
-      store_relaxed(cells + (r % 2 + r / 2 * 8) * ROW_CELLS, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+// A power of two brings the largest value that a warp has of a row to 2^15 at most, so fp16 keeps 11 bits of all
+// within 2^-24 of that.
+DEVICE void store_partial(Partial& partial, const Output& out, float unit, const Handoff& handoff) {
+  int kept[(OWN_ROWS + 7) / 8] = {};  // the exponents of rows quad(), quad() + 8
+  UNROLL for (int two = 0; two < OWN_ROWS; two += 2) {
+    float bounds[2] = {};  // sums are quicker than maxima
+    UNROLL for (int i = 0; i < 16 * SIDES; ++i) bounds[i % 2] += fabsf(out[i / 16][i / 4 % 4][2 * two + i % 4]);
+    u32 tops = permute(__float_as_uint(bounds[0]), __float_as_uint(bounds[1]), 0x7632);
+    UNROLL for (int step = 4; step < 32; step *= 2) tops = max_halves(tops, __shfl_xor_sync(~0u, tops, step));
+    UNROLL for (int r = two; r < two + 2; ++r) {
+      int exponent = max(int(tops >> (7 + r % 2 * 16) & 0xFF) - 127 - 14, -126);
+      if (quad() == r % 8) kept[r / 8] = exponent;
+      UNROLL for (int own = 0; own < SIDES; ++own) {
+        u32 pairs[4];
+        pack_cell(pairs, out[own], r, power_of_two(-exponent), true);
+        uint4* cells = partial.cells + row(0) * ROW_CELLS + 8 * (4 * side(own) + warp()) + quad();
+        store_relaxed(cells + (r % 2 + r / 2 * 8) * ROW_CELLS, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+      }
     }
   }
-  UNROLL for (u32 first = 0; first < ROWS; first += 32) {
-    float2 weight = {lse_of(handoff, (first + lane()) % ROWS), power_of_two(exponent)};
+  UNROLL for (int first = 0; first < OWN_ROWS; first += 8) {
+    u32 own_row = row(first + quad()) % ROWS;
+    float2 weight = {lse_of(handoff, own_row), normaliser(handoff, own_row, unit) * power_of_two(kept[first / 8])};
     UNROLL for (int own = 0; own < SIDES; ++own)
-      if (lane() < ROWS) store_relaxed(partial.weights[4 * side(own) + warp()] + first + lane(), weight);
+      if (quad() < OWN_ROWS) store_relaxed(partial.weights[4 * side(own) + warp()] + own_row, weight);
   }
 }
 
-DEVICE void finish(const Arguments& args, const Split& split, Output& out, float unit, const Handoff& handoff) {
-  UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
-    float sum = sum_of(handoff, row(r));
-    scale_row(out, r, sum == 0 ? 0 : __fdividef(unit, sum));
-  }
-  if (uniform(split.workers) == 1) store_output(args, split, split.rows, out, handoff);
-  else store_partial(Partials(args, split).of(split.rank), out, handoff);
+DEVICE void finish(const Arguments& args, const Split& split, const Output& out, float unit, const Handoff& handoff) {
+  if (uniform(split.workers) == 1) store_output(args, split, out, unit, handoff);
+  else store_partial(Partials(args, split).of(split.rank), out, unit, handoff);
 }

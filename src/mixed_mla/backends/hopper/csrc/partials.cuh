@@ -13,7 +13,6 @@
 constexpr u32 COUNTER_STRIDE = 8;  // a 32-byte sector each
 constexpr u32 LEFT = 1 << 16;      // in a counter, above the arrivals
 constexpr u32 BLANK = ~0u;         // a NaN that no arithmetic gives, in float32 or as a pair
-constexpr u32 MERGERS = 2 * WARPGROUP;
 
 // It wraps to 0 as the last block starts.
 DEVICE u32* started(const Arguments& args) { return args.counters; }
@@ -35,7 +34,8 @@ struct Partials {
     all = (Partial*)args.partials + 2 * first;
   }
   // A worker writes two at most: one for a request that it continues, one for a request that it starts.
-  DEVICE Partial& of(u32 rank) const { return all[2 * rank + (rank == 0)]; }
+  static DEVICE u32 index(u32 rank) { return max(2 * rank, 1u); }
+  DEVICE Partial& of(u32 rank) const { return all[index(rank)]; }
 };
 
 // The producer, before it publishes a split's last tile.
@@ -57,17 +57,12 @@ DEVICE Duty meet(u32* counter, u32 workers, bool may_wait) {
   return MERGE_SLICE;
 }
 
-DEVICE bool has_partials(const Shared& shared) { return uniform(shared.unmerged[0].workers | shared.unmerged[1].workers); }
-
 // The producer, after its last split. A warp for each partial finds the mergers' duty.
 DEVICE void find_duties(const Arguments& args, Shared& shared) {
   u32 unstarted = lane() == 0 ? load_relaxed(started(args)) : 0, i = threadIdx.x / 32 % 4;
   sync(ALL_PRODUCERS, WARPGROUP);
-  if (!has_partials(shared)) return;
-  if (lane() == 0 && i < 2) {
-    const Split& split = shared.unmerged[i];
-    shared.duties[i] = split.workers ? meet(Partials(args, split).counter, split.workers, unstarted == 0) : NO_DUTY;
-  }
-  __syncwarp();
-  sync(BEFORE_MERGE, MERGERS + WARPGROUP);
+  if (lane() > 0 || i >= 2) return;
+  const Split& split = shared.unmerged[i];
+  if (split.workers) shared.duties[i] = meet(Partials(args, split).counter, split.workers, unstarted == 0);
+  barrier_arrive(&shared.duties_found);
 }

@@ -26,7 +26,6 @@ struct Finder {
 
   static DEVICE u32 token() { return group() + 16 * (in_group() % 4); }
 
-  Finder() = default;
   DEVICE Finder(const Arguments& args, const Request& request, int from, int tokens)
       : position(from + token()), end(from + tokens) {
     index = request.bad ? Index{-2, -1} : Index{request.first + position};
@@ -38,19 +37,31 @@ struct Finder {
     u32 entry = MODE == PAGES ? shapes.page_size.quotient(position) : position;
     index.load(list + entry * shapes.indices.strides[2], shapes.indices.wide, position < end);
   }
-  // Returns the token's mark, and moves on to the next tile.
-  DEVICE u32 next(const Shapes& shapes, u32& page, u32& in_page) {
+  // Returns the token's mark.
+  DEVICE u32 find(const Shapes& shapes, u32& page, u32& in_page) const {
     int id = index.value(MODE != CONTIGUOUS && shapes.indices.wide);
     bool hidden = position >= end || (MODE == SLOTS && id == -1);
     u32 mark = hidden ? HIDDEN : u32(id) >= (MODE == PAGES ? shapes.pages : shapes.slots) ? BAD : 0;
     page = mark ? 0 : MODE == PAGES ? id : shapes.page_size.quotient(id);
     in_page = mark ? 0 : shapes.page_size.remainder(MODE == PAGES ? position : id);
+    return mark;
+  }
+  DEVICE void next_tile(const Shapes& shapes) {
     position += TILE;
     if (MODE == CONTIGUOUS) index.low += TILE;
     else look_up(shapes);
-    return mark;
   }
 };
+
+DEVICE void prefetch_tile(const Arguments& args, const Finder& finder) {
+  constexpr int LINES = ((Format::CHUNKS - Format::ROTARY_CHUNKS) * 16 + 127) / 128;
+  const Shapes& shapes = args.shapes;
+  u32 page, in_page;
+  if (finder.find(shapes, page, in_page)) return;
+  const u8* latent = args.data + shapes.data(page, in_page);
+  UNROLL for (int line = 0; line < LINES; line += 2) prefetch(latent + 128 * (line + in_group() / 4));
+  if (!shapes.rope_apart) prefetch(latent + 16 * (Format::CHUNKS - 1));
+}
 
 // An asynchronous copy touches a whole chunk, however few bytes it takes. So one that the tensor ends in goes by bytes.
 DEVICE void copy_scale_chunk(const Arguments& args, u8* to, const u8* from, u32 bytes) {
@@ -115,16 +126,22 @@ DEVICE u32 copy_run(const Arguments& args, u32 page, u32 in_page, Shared& shared
   return (start + Finder::token() * stride) ^ Finder::token() * SCALE_ROW_BYTES;
 }
 
-// The first split is worked out while the consumers take the survey, and seldom has to be revised.
+// The first split is worked out while the consumers take the survey, and seldom has to be revised. Memory is idle
+// until then, so its first tile is asked for at once.
 DEVICE void produce(const Arguments& args, Shared& shared) {
   Schedule schedule(args.shapes, args.shapes.team.value);
-  Work work = schedule.advance(args);
-  sync(WHOLE_BLOCK, THREADS);
-  bool stands = !schedule.revise(args, shared.survey);
   TileTurn tile;
-  ROLLED for (SplitTurn turn;; turn.next(), stands = false) {
-    if (!stands) work = schedule.advance(args);
+  SplitTurn turn;
+  ROLLED for (u32 surveyed = false;; surveyed = true) {
+    Work work = schedule.advance(args);
     const Split& split = work.split;
+    Finder finder(args, work.request, work.from, split.tokens);
+    prefetch_query(args, split);
+    if (!uniform(surveyed)) {
+      prefetch_tile(args, finder);
+      sync(WHOLE_BLOCK, THREADS);
+      if (uniform(schedule.revise(args, shared.survey))) continue;
+    }
     shared.split_ring.wait_empty(turn);
     if (threadIdx.x == THREADS - 1) {
       shared.splits[turn.stage] = split;
@@ -132,10 +149,10 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
       barrier_arrive(shared.split_ring.full + turn.stage);
     }
     if (!split.workers) break;
-    Finder finder(args, work.request, work.from, split.tokens);
-    if (turn.stage | turn.parity) prefetch_query(args, split);  // the first is wanted at once
+    turn.next();
     ROLLED for (int left = max(split.tokens, 1); left > 0; left -= TILE, tile.next()) {
-      u32 page, in_page, mark = finder.next(args.shapes, page, in_page);
+      u32 page, in_page, mark = finder.find(args.shapes, page, in_page);
+      finder.next_tile(args.shapes);
       shared.tile_ring.wait_empty(tile);
       bool run = FAMILY == MXFP4 && MODE != SLOTS && args.shapes.in_bulk && left >= TILE && uniform(mark) == 0;
       mark = run ? copy_run(args, page, in_page, shared, tile.stage) : copy_tile(args, page, in_page, mark, shared, tile.stage);

@@ -4,15 +4,16 @@
 #include "consumer.cuh"
 
 constexpr int STEPS = WIDTH / 16, LATENT_STEPS = LATENT / 16;
-constexpr int ROUND = ROWS == 64 ? 2 : 4;  // steps that are decoded together
+constexpr int ROUND = 4;  // steps that are decoded together
 
 DEVICE void multiply_plain(float (&s)[RESULTS], const u8* tile, const u8* q) {
   u64 keys = Panels<TILE>::operand(tile), query = QueryPanels::operand(q);
   async_fence();
   wgmma_begin();
-  UNROLL for (int step = 0; step < STEPS; ++step)
-    wgmma_shared<IN_FP16, false>(s, advance(keys, Panels<TILE>::step_offset(step)),
-                                 advance(query, QueryPanels::step_offset(step)), step);
+  ROLLED for (int panel = 0; panel < 9; ++panel)
+    UNROLL for (int step = 0; step < 4; ++step)
+      wgmma_shared<IN_FP16, false>(s, advance(keys, panel * Panels<TILE>::PANEL_BYTES + 32 * step),
+                                   advance(query, panel * QueryPanels::PANEL_BYTES + 32 * step), panel | step);
   wgmma_commit();
 }
 

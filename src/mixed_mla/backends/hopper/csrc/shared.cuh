@@ -6,7 +6,12 @@ using QueryPanels = Panels<ROWS>;
 constexpr int TILE_BYTES = TILE * Format::CHUNKS * 16;
 constexpr int SCALE_ROW_BYTES = 48;  // 18 bytes at any offset in a chunk
 
-enum Barrier { WHOLE_BLOCK, ALL_SCORERS, ALL_PRODUCERS, BEFORE_MERGE, ONE_SCORER };  // the last plus its number
+enum Barrier { WHOLE_BLOCK, ALL_SCORERS, ALL_PRODUCERS, ONE_SCORER };  // the last plus its number
+
+DEVICE void arrive_as_warp(u64* barrier) {
+  __syncwarp();
+  if (lane() == 0) barrier_arrive(barrier);
+}
 
 template <int STAGES> struct Ring {
   u64 full[STAGES], empty[STAGES];
@@ -24,10 +29,6 @@ template <int STAGES> struct Ring {
   DEVICE void wait_full(Turn turn) { barrier_wait(full + turn.stage, turn.parity); }
   DEVICE void publish(Turn turn) { arrive_as_warp(full + turn.stage); }
   DEVICE void release(Turn turn) { arrive_as_warp(empty + turn.stage); }
-  static DEVICE void arrive_as_warp(u64* barrier) {
-    __syncwarp();
-    if (lane() == 0) barrier_arrive(barrier);
-  }
 };
 
 // What a scorer makes of a tile, for the accumulators and for the scorer of the next tile.
@@ -61,17 +62,19 @@ template <int STAGES> struct SharedWith {
   Split splits[SPLITS];
   Split unmerged[2];  // a request that this block continued, and one that it started
   Duty duties[2];
+  u64 duties_found, splits_finished;  // barriers that open once
   Survey survey;
   Ring<SPLITS> split_ring;
   Ring<STAGES> tile_ring;
   Ring<HANDOFFS> handoff_ring;
 
   DEVICE void init() {  // by warps that seldom have requests to survey
-    if (threadIdx.x == 2 * WARPGROUP - 32) split_ring.init(1, CONSUMERS / 32), unmerged[0].workers = unmerged[1].workers = 0;
+    if (threadIdx.x == CONSUMERS - 32) split_ring.init(1, CONSUMERS / 32), unmerged[0].workers = unmerged[1].workers = 0;
     // Each producer thread arrives when its copies have landed, and each warp once more for its ordinary stores.
     // MXFP4 is done with when it has been widened.
-    if (threadIdx.x == 2 * WARPGROUP - 64) tile_ring.init(WARPGROUP + 4, FAMILY == MXFP4 ? 4 : 4 * ACCUMULATORS);
-    if (threadIdx.x == 2 * WARPGROUP - 96) handoff_ring.init(4, 4 * ACCUMULATORS);
+    if (threadIdx.x == CONSUMERS - 64) tile_ring.init(WARPGROUP + 4, FAMILY == MXFP4 ? 4 : 4 * ACCUMULATORS);
+    if (threadIdx.x == CONSUMERS - 96) handoff_ring.init(4, 4 * ACCUMULATORS);
+    if (threadIdx.x == CONSUMERS - 128) barrier_init(&duties_found, 2), barrier_init(&splits_finished, 4 * ACCUMULATORS);
   }
 };
 

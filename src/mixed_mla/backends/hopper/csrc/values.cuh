@@ -23,7 +23,7 @@ DEVICE u64 probabilities(const Handoff& handoff, int sixteen) {
 DEVICE void accumulate_plain(Output& out, const u8* tile, const Handoff& handoff) {
   u64 values = advance(Panels<TILE>::operand(tile), uniform(side(0)) * 4 * Panels<TILE>::PANEL_BYTES);
   wgmma_begin();
-  UNROLL for (int sixteen = 0; sixteen < 4; ++sixteen)
+  ROLLED for (int sixteen = 0; sixteen < 4; ++sixteen)
     UNROLL for (int m = 0; m < 4 * SIDES; ++m)
       wgmma_shared<IN_FP16, true>(out[m / 4][m % 4], advance(values, m * Panels<TILE>::PANEL_BYTES + sixteen * 16 * 128),
                                   probabilities(handoff, sixteen), true);
