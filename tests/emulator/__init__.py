@@ -91,7 +91,7 @@ class Card:
         stand_ins |= {"permanent_zeros": self.permanent_zeros, "stream_finder": lambda _: int}
         with (
             mock.patch.multiple(driver, **stand_ins),
-            mock.patch.multiple(hopper.scratch, _counters={}, _spare={}),
+            mock.patch.multiple(hopper.scratch, _counters={}, _spare={}, kept_partials=lambda *_: 0),
             serving_cpu(hopper),
         ):
             yield self

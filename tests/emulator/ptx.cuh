@@ -101,6 +101,11 @@ inline void load_transposed(u32 (&r)[4], const void* row) {
   u32 first = threadIdx.x % 4 * 2, column = threadIdx.x % 32 / 4;
   for (int i = 0; i < 4; ++i) r[i] = of(8 * i + first)[column] | of(8 * i + first + 1)[column] << 16;
 }
+inline void store_matrices(void* row, const u32 (&r)[4]) {
+  auto of = machine::exchange(*(const std::array<u32, 4>*)r);
+  u32 lane = threadIdx.x % 32;
+  for (int pair = 0; pair < 4; ++pair) ((u32*)row)[pair] = of(lane % 8 * 4 + pair)[lane / 8];
+}
 inline void store_transposed(void* row, const u32 (&r)[4]) {
   auto of = machine::exchange(*(const std::array<u32, 4>*)r);
   u32 lane = threadIdx.x % 32;
@@ -111,18 +116,18 @@ inline void store_transposed(void* row, const u32 (&r)[4]) {
 inline u16 operand_cell(u64 descriptor, bool transposed, u32 row, u32 k) {
   u32 at = (descriptor & 0x3FFF) * 16, leading = (descriptor >> 16 & 0x3FFF) * 16, stride = (descriptor >> 32 & 0x3FFF) * 16;
   if (transposed) std::swap(row, k);
-  if (descriptor >> 62) at += row / 8 * stride + row % 8 * 128 + 2 * k, at ^= at >> 3 & 0x70;
+  if (descriptor >> 62) at += row / 8 * stride + row % 8 * 128 + k / 64 * leading + k % 64 * 2, at ^= at >> 3 & 0x70;
   else at += row / 8 * stride + row % 8 * 16 + k / 8 * leading + k % 8 * 2;
   return *(const u16*)(dynamic_shared() + at);
 }
-template <bool IS_FP16, int LENGTH, class A> void multiply(float (&d)[LENGTH], A cell_of_a, u64 b, bool add) {
+template <bool IS_FP16, int LENGTH, class A> void product(float (&d)[LENGTH], A cell_of_a, u64 b, bool add, bool transpose_b = false) {
   auto value = [](u16 bits) { return IS_FP16 ? fp16_to_float(bits) : __uint_as_float(bits << 16); };
   float a[2][16];
   for (int i = 0; i < 32; ++i) a[i / 16][i % 16] = value(cell_of_a(i / 16, i % 16));
   for (int r = 0; r < LENGTH / 2; ++r) {
     float sums[2] = {};
     for (int k = 0; k < 16; ++k) {
-      float x = value(operand_cell(b, false, threadIdx.x % 4 * 2 + r % 2 + r / 2 * 8, k));
+      float x = value(operand_cell(b, transpose_b, threadIdx.x % 4 * 2 + r % 2 + r / 2 * 8, k));
       sums[0] += a[0][k] * x, sums[1] += a[1][k] * x;
     }
     for (int half = 0; half < 2; ++half) {
@@ -134,11 +139,15 @@ template <bool IS_FP16, int LENGTH, class A> void multiply(float (&d)[LENGTH], A
 template <bool IS_FP16, int LENGTH> void wgmma(float (&d)[LENGTH], const u32 (&a)[4], u64 b, bool add) {
   auto of = machine::exchange(*(const std::array<u16, 8>*)a);
   u32 quad = threadIdx.x % 32 / 4;
-  multiply<IS_FP16>(d, [&](int half, int k) { return of(4 * quad + k % 8 / 2)[k / 8 * 4 + 2 * half + k % 2]; }, b, add);
+  product<IS_FP16>(d, [&](int half, int k) { return of(4 * quad + k % 8 / 2)[k / 8 * 4 + 2 * half + k % 2]; }, b, add);
 }
 template <bool IS_FP16, bool TRANSPOSE_A, int LENGTH> void wgmma_shared(float (&d)[LENGTH], u64 a, u64 b, bool add) {
   u32 row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-  multiply<IS_FP16>(d, [&](int half, int k) { return operand_cell(a, TRANSPOSE_A, row + 8 * half, k); }, b, add);
+  product<IS_FP16>(d, [&](int half, int k) { return operand_cell(a, TRANSPOSE_A, row + 8 * half, k); }, b, add);
+}
+template <bool IS_FP16> void wgmma_wide(float (&d)[64], u64 a, u64 b) {
+  u32 row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+  product<IS_FP16>(d, [&](int half, int k) { return operand_cell(a, false, row + 8 * half, k); }, b, true, true);
 }
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}

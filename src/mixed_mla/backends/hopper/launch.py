@@ -22,15 +22,16 @@ def load(shape: variants.Shape, device: torch.device) -> driver.Kernel:
 def build(spec: Spec) -> Launcher:
     device = spec.device
     grid = variants.plan(spec, driver.sm_count(device))
-    kernel, blocks, partial_bytes = load(grid.shape, device), grid.blocks, scratch.partial_bytes(grid)
+    kernel, partial_bytes = load(grid.shape, device), scratch.partial_bytes(device, grid.shape.rows)
     shapes = arguments.shapes(spec, grid)
     packing = struct.Struct(f"14Qf4x{len(shapes)}s")
     q_rotary_offset = LATENT * spec.q.dtype.itemsize
     (allocate, free), find_stream = driver.allocator(), driver.stream_finder(device)
 
     @lru_cache(maxsize=64)
-    def on(stream: int, capture: int) -> tuple[Callable[[bytes], None], int]:
-        return kernel.bind(blocks, stream), scratch.counters(device, stream, capture)
+    def on(stream: int, capture: int) -> tuple[Callable[[bytes], None], int, int]:
+        kept = 0 if stream else scratch.kept_partials(device, partial_bytes)
+        return kernel.bind(grid.blocks, stream), scratch.counters(device, stream, capture), kept
 
     def launch(
         q: Tensor,
@@ -45,8 +46,8 @@ def build(spec: Spec) -> Launcher:
     ) -> None:
         (data, scales, rope), (indptr, indices, lengths) = cache._tensors, layout._tensors
         stream, query = find_stream(), q.data_ptr()
-        start, counters = on(stream, stream and driver.current_capture(stream))  # stream 0 is never captured
-        partials = allocate(partial_bytes, stream)
+        start, counters, kept = on(stream, stream and driver.current_capture(stream))  # 0 is never captured
+        partials = kept or allocate(partial_bytes, stream)
         try:
             argument = packing.pack(
                 0 if indptr is None else indptr.data_ptr(),
@@ -68,6 +69,7 @@ def build(spec: Spec) -> Launcher:
             )
             start(argument)
         finally:
-            free(partials)
+            if not kept:
+                free(partials)
 
     return Launcher(launch, partial_bytes + scratch.counter_bytes(device))

@@ -1,12 +1,12 @@
 """The memory through which a launch's blocks merge their partials."""
 
 import threading
+from functools import cache
 
 import torch
 
 from ...formats import LATENT
 from . import driver
-from .variants import Grid
 
 COUNTER_BYTES = 32  # COUNTER_STRIDE in csrc/partials.cuh
 SETS_AT_ONCE = 256  # of counters: about 1 MB
@@ -16,9 +16,19 @@ _spare: dict[torch.device, list[int]] = {}
 _lock = threading.Lock()
 
 
-def partial_bytes(grid: Grid) -> int:
-    """Two of csrc/partials.cuh's `Partial` for each block. They come from torch's allocator at each call."""
-    return 2 * grid.blocks * grid.shape.rows * (2 * LATENT + 64)
+def partial_bytes(device: torch.device, rows: int) -> int:
+    """Two of csrc/partials.cuh's `Partial` for each SM."""
+    return 2 * driver.sm_count(device) * rows * (2 * LATENT + 64)
+
+
+@cache
+def kept_partials(device: torch.device, size: int) -> int:
+    """The address of the default stream's, which spares each call 2 µs in torch's allocator.
+
+    Other streams may be allocating from a graph's pool, where nothing of ours may stay.
+    """
+    allocate, _ = driver.allocator()
+    return allocate(size, 0)
 
 
 def counter_bytes(device: torch.device) -> int:

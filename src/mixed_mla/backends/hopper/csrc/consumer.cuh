@@ -1,5 +1,6 @@
 // A consumer's place in the products. Their operands are swapped: tokens, then columns, are the M of wgmma,
 // and query rows are its N. So 16 rows need no padding, and tokens are decoded in the operands' registers.
+// But 64 rows of 16-bit tokens need neither, and their operands are upright: see upright_scores.cuh.
 #pragma once
 #include "shared.cuh"
 

@@ -1,14 +1,14 @@
 // MLA decode in one launch. docs/kernels.md explains the design.
-#include "finish.cuh"
 #include "producer.cuh"
 #include "query.cuh"
 #include "slices.cuh"
+#include "upright_values.cuh"
 
 // Registers of a thread. The warpgroups trade those that the launch gave them.
 constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
 constexpr int PRODUCER_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 72 : 56;
-constexpr int SCORER_REGISTERS = ROWS < 64 ? 128 : 120;
-constexpr int ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 184 : 168;
+constexpr int SCORER_REGISTERS = ROWS < 64 ? 128 : UPRIGHT ? 136 : 120;
+constexpr int ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 184 : UPRIGHT ? 160 : 168;
 static_assert(PRODUCER_REGISTERS + SCORERS * SCORER_REGISTERS + ACCUMULATORS * ACCUMULATOR_REGISTERS <=
               THREADS / WARPGROUP * LAUNCH_REGISTERS);
 
@@ -17,52 +17,88 @@ template <int COUNT> DEVICE void keep_registers() {
   if constexpr (COUNT > LAUNCH_REGISTERS) take_registers<COUNT>();
 }
 
-DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
+// Where a scorer stands in the rings.
+struct Turns {
   TileTurn tile;
-  HandoffTurn turn, last_turn;
+  HandoffTurn turn, last;
   u32 skip = scorer();  // tiles before this scorer's next
+  DEVICE void next() { tile.next(), last = turn, turn.next(); }
+};
+
+// A lone scorer keeps a tile's probabilities until the next tile's product is nearly done. The accumulators then
+// have the tensor cores during its softmax, when those would be idle, and do not compete for them before.
+DEVICE void score_swapped(const Arguments& args, const Split& split, Turns& at, Shared& shared) {
+  int length = uniform(max(split.tokens, 1)), seen = uniform(split.seen);
+  Softmax softmax(shared);
+  ROLLED for (int done = 0; done < length; done += TILE, at.next()) {
+    if (SCORERS > 1 && at.skip--) continue;
+    at.skip = SCORERS - 1;
+    Handoff& handoff = shared.handoffs[at.turn.stage];
+    Tokens tokens;
+    float scores[RESULTS];
+    shared.tile_ring.wait_full(at.tile);
+    if (FAMILY == MXFP4) shared.handoff_ring.wait_empty(at.turn);
+    multiply(scores, tokens, shared, at.tile.stage, handoff, [&] {
+      if (SCORERS == 1 && done) shared.handoff_ring.publish(at.last);
+    });
+    if (FAMILY == MXFP4) shared.tile_ring.release(at.tile);
+    else shared.handoff_ring.wait_empty(at.turn);
+    if (done == 0) softmax.start();
+    else shared.handoff_ring.wait_full(at.last), softmax.take_over(shared.handoffs[at.last.stage]);
+    score(scores, tokens, shared);
+    if (seen < min(done + TILE, length)) mask_causal(scores, args.shapes, split.first_row, seen - done);
+    softmax.update(scores, tokens, done == 0, handoff);
+    bool last = done + TILE >= length;
+    if (last) softmax.conclude(handoff);
+    if (SCORERS > 1 || last) shared.handoff_ring.publish(at.turn);
+  }
+}
+
+DEVICE void score_upright(const Arguments& args, const Split& split, float scale, Turns& at, Shared& shared) {
+  int length = uniform(max(split.tokens, 1)), seen = uniform(split.seen);
+  UprightScorer scorer(shared);
+  ROLLED for (int done = 0; done < length; done += TILE, at.next()) {
+    shared.tile_ring.wait_full(at.tile);
+    bool marked = scorer.multiply(at.tile.stage), cut = seen < min(done + TILE, length);
+    Handoff& handoff = shared.handoffs[at.turn.stage];
+    shared.handoff_ring.wait_empty(at.turn);
+    if (marked || cut || !scorer.weigh(scale, handoff)) {
+      scorer.score(at.tile.stage, scale);
+      if (cut) scorer.mask_causal(args.shapes, split.first_row, seen - done);
+      scorer.raise();
+      scorer.weigh(1, handoff);
+    }
+    scorer.hand_over(handoff, done + TILE >= length);
+    shared.handoff_ring.publish(at.turn);
+  }
+}
+
+DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
+  Turns at;
   ROLLED for (SplitTurn split_turn;; split_turn.next()) {
     shared.split_ring.wait_full(split_turn);
     const Split& split = shared.splits[split_turn.stage];
     if (uniform(split.workers) == 0) break;
     load_query(args, split, scale, shared);
-    int length = uniform(max(split.tokens, 1)), seen = uniform(split.seen);
-    Softmax softmax(shared);
-    ROLLED for (int done = 0; done < length; done += TILE, tile.next(), last_turn = turn, turn.next()) {
-      if (SCORERS > 1 && skip--) continue;
-      skip = SCORERS - 1;
-      Handoff& handoff = shared.handoffs[turn.stage];
-      Tokens tokens;
-      float scores[RESULTS];
-      shared.tile_ring.wait_full(tile);
-      if (FAMILY == MXFP4) shared.handoff_ring.wait_empty(turn);
-      score(scores, tokens, shared, tile.stage, handoff);
-      if (FAMILY == MXFP4) shared.tile_ring.release(tile);
-      else shared.handoff_ring.wait_empty(turn);
-      if (seen < min(done + TILE, length)) mask_causal(scores, args.shapes, split.first_row, seen - done);
-      if (done == 0) softmax.start();
-      else shared.handoff_ring.wait_full(last_turn), softmax.take_over(shared.handoffs[last_turn.stage]);
-      softmax.update(scores, tokens, done == 0, handoff);
-      if (done + TILE >= length) softmax.conclude(handoff);
-      shared.handoff_ring.publish(turn);
-    }
+    if constexpr (UPRIGHT) score_upright(args, split, scale, at, shared);
+    else score_swapped(args, split, at, shared);
     shared.split_ring.release(split_turn);
     sync(ALL_SCORERS, SCORERS * WARPGROUP);  // all are done with the query
   }
 }
 
-DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) {
+template <class Results> DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) {
   TileTurn tile;
   HandoffTurn turn;
   ROLLED for (SplitTurn split_turn;; split_turn.next()) {
     shared.split_ring.wait_full(split_turn);
     const Split& split = shared.splits[split_turn.stage];
     if (uniform(split.workers) == 0) break;
-    Output out = {};
+    Results out = {};
     ROLLED for (int left = uniform(split.tokens);; left -= TILE, turn.next()) {
       shared.handoff_ring.wait_full(turn);
-      accumulate(out, shared.tiles[tile.stage], shared.handoffs[turn.stage]);
-      if (FAMILY != MXFP4) shared.tile_ring.release(tile), tile.next();
+      accumulate(out, shared, tile, shared.handoffs[turn.stage]);
+      tile.next();
       if (left <= TILE) break;
       shared.handoff_ring.release(turn);
     }
@@ -93,7 +129,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
     score_tiles(args, unit * q_unit * args.softmax_scale * LOG2_E, shared);
   } else {
     keep_registers<ACCUMULATOR_REGISTERS>();
-    accumulate_tiles(args, unit, shared);
+    if constexpr (UPRIGHT) accumulate_tiles<UprightOutput>(args, unit, shared);
+    else accumulate_tiles<Output>(args, unit, shared);
   }
   if (role < MERGERS / WARPGROUP) merge(args, shared);
 }

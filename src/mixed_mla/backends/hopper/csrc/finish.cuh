@@ -6,7 +6,7 @@
 
 // Where a cell's first pair belongs in a row of the output. 16-bit formats trade columns to make neighbours.
 DEVICE u16* place_of(const Arguments& args, const Split& split, u32 row, u32 side, u32 warp, u32 quad) {
-  u32 in_sixteen = FAMILY == PLAIN ? quad % 2 * 8 + quad / 2 * 2 : 2 * quad;
+  u32 in_sixteen = UPRIGHT ? quad / 4 * 32 + quad % 4 * 2 : FAMILY == PLAIN ? quad % 2 * 8 + quad / 2 * 2 : 2 * quad;
   return (u16*)(args.out + split.offset(args.shapes, args.shapes.out, row)) + first_column(side, warp, 0) + in_sixteen;
 }
 DEVICE void store_cell(u16* place, const u32 (&pairs)[4]) {
@@ -47,12 +47,15 @@ DEVICE void store_output(const Arguments& args, const Split& split, const Output
       if (row(r) < rows) store_cell(place + first_column(own, 0, 0), pairs);
     }
   }
-  u32 row = threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
-  if (args.lse && row < rows) store_lse(args, split, row, lse_of(handoff, row));
 }
 
-// A power of two brings the largest value that a warp has of a row to 2^15 at most, so fp16 keeps 11 bits of all
-// within 2^-24 of that.
+// A power of two brings the largest of the cells that share a unit to 2^15 at most, so fp16 keeps 11 bits of all
+// within 2^-22 of that. `bound` is the high half of a float32.
+DEVICE int partial_exponent(u32 bound) { return max(int(bound >> 7 & 0xFF) - 127 - 14, -126); }
+DEVICE float2 weight_of(const Handoff& handoff, u32 row, float unit, int exponent) {
+  return {lse_of(handoff, row), normaliser(handoff, row, unit) * power_of_two(exponent)};
+}
+
 DEVICE void store_partial(Partial& partial, const Output& out, float unit, const Handoff& handoff) {
   int kept[(OWN_ROWS + 7) / 8] = {};  // the exponents of rows quad(), quad() + 8
   UNROLL for (int two = 0; two < OWN_ROWS; two += 2) {
@@ -61,7 +64,7 @@ DEVICE void store_partial(Partial& partial, const Output& out, float unit, const
     u32 tops = permute(__float_as_uint(bounds[0]), __float_as_uint(bounds[1]), 0x7632);
     UNROLL for (int step = 4; step < 32; step *= 2) tops = max_halves(tops, __shfl_xor_sync(~0u, tops, step));
     UNROLL for (int r = two; r < two + 2; ++r) {
-      int exponent = max(int(tops >> (7 + r % 2 * 16) & 0xFF) - 127 - 14, -126);
+      int exponent = partial_exponent(tops >> r % 2 * 16);
       if (quad() == r % 8) kept[r / 8] = exponent;
       UNROLL for (int own = 0; own < SIDES; ++own) {
         u32 pairs[4];
@@ -73,13 +76,16 @@ DEVICE void store_partial(Partial& partial, const Output& out, float unit, const
   }
   UNROLL for (int first = 0; first < OWN_ROWS; first += 8) {
     u32 own_row = row(first + quad()) % ROWS;
-    float2 weight = {lse_of(handoff, own_row), normaliser(handoff, own_row, unit) * power_of_two(kept[first / 8])};
+    float2 weight = weight_of(handoff, own_row, unit, kept[first / 8]);
     UNROLL for (int own = 0; own < SIDES; ++own)
       if (quad() < OWN_ROWS) store_relaxed(partial.weights[4 * side(own) + warp()] + own_row, weight);
   }
 }
 
-DEVICE void finish(const Arguments& args, const Split& split, const Output& out, float unit, const Handoff& handoff) {
-  if (uniform(split.workers) == 1) store_output(args, split, out, unit, handoff);
-  else store_partial(Partials(args, split).of(split.rank), out, unit, handoff);
+template <class Results>
+DEVICE void finish(const Arguments& args, const Split& split, const Results& out, float unit, const Handoff& handoff) {
+  if (uniform(split.workers) > 1) return store_partial(Partials(args, split).of(split.rank), out, unit, handoff);
+  store_output(args, split, out, unit, handoff);
+  u32 row = threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
+  if (args.lse && row < split.rows) store_lse(args, split, row, lse_of(handoff, row));
 }

@@ -15,5 +15,5 @@ template <int COUNT> struct Panels {
   static constexpr int PANEL_BYTES = COUNT * 128, BYTES = 9 * PANEL_BYTES;
   static DEVICE u32 offset(u32 row, u32 panel, u32 chunk) { return panel * PANEL_BYTES + row * 128 + (chunk ^ row % 8) * 16; }
   static DEVICE u32 step_offset(u32 step) { return step / 4 * PANEL_BYTES + step % 4 * 32; }
-  static DEVICE u64 operand(const u8* start) { return descriptor(start, 1024, 1024, true); }
+  static DEVICE u64 operand(const u8* start) { return descriptor(start, PANEL_BYTES, 1024, true); }
 };

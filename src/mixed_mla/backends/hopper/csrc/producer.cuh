@@ -79,7 +79,7 @@ DEVICE u32 copy_scales(const Arguments& args, const u8* row, bool real, u8* to) 
 }
 
 // Returns the mark of the Finder's token.
-DEVICE u32 copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Shared& shared, u32 stage) {
+DEVICE u32 copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Shared& shared, TileTurn tile) {
   constexpr int LATENT_CHUNKS = Format::CHUNKS - Format::ROTARY_CHUNKS;
   constexpr int LINES = FAMILY == FP8_BLOCK ? 6 : (Format::CHUNKS + 7) / 8;  // that a token can touch
   const Shapes& shapes = args.shapes;
@@ -87,7 +87,7 @@ DEVICE u32 copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Sha
   // and only the last in its rotary part.
   int chunk = int(in_group()) - int(Format::skew(group())), last = chunk + 8 * (LINES - 1);
   bool apart = Format::ROTARY_CHUNKS && last >= LATENT_CHUNKS;
-  u8* to = shared.tiles[stage] + afresh(Format::offset(group(), 0, chunk & 7));
+  u8* to = shared.tiles[tile.stage] + afresh(Format::offset(group(), 0, chunk & 7));
   int line_bytes = Format::offset(0, 8, 0), run_bytes = Format::offset(16, 0, 0);
   if (chunk < 0) to -= line_bytes;
   const u8* own_latent = args.data + shapes.data(page, in_page);
@@ -102,13 +102,14 @@ DEVICE u32 copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Sha
       const u8* rotary = (const u8*)__shfl_sync(~0u, u64(own_rotary), j, 8);
       if (apart) tail = rotary + 16 * (last - LATENT_CHUNKS);
     }
+    if (0 < j && j < TILE_PARTS) shared.tile_ring.wait_empty(tile, j);
     UNROLL for (int i = 0; i < LINES; ++i)
       if (i == 0 ? chunk >= 0 : i < LINES - 1 || last < Format::CHUNKS)
         copy16(to + j * run_bytes + i * line_bytes, i < LINES - 1 ? latent + 128 * i : tail, real);
   }
   if (FAMILY == MXFP4)
     mark |= copy_scales(args, args.scales + shapes.scales(page, in_page), !mark,
-                        shared.scale_rows[stage] + Finder::token() * SCALE_ROW_BYTES);
+                        shared.scale_rows[tile.stage] + Finder::token() * SCALE_ROW_BYTES);
   return mark;
 }
 
@@ -155,7 +156,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
       finder.next_tile(args.shapes);
       shared.tile_ring.wait_empty(tile);
       bool run = FAMILY == MXFP4 && MODE != SLOTS && args.shapes.in_bulk && left >= TILE && uniform(mark) == 0;
-      mark = run ? copy_run(args, page, in_page, shared, tile.stage) : copy_tile(args, page, in_page, mark, shared, tile.stage);
+      mark = run ? copy_run(args, page, in_page, shared, tile.stage) : copy_tile(args, page, in_page, mark, shared, tile);
       if (in_group() < 4) shared.marks[tile.stage][Finder::token()] = mark;
       if (left <= TILE && split.workers > 1) blank_partial(args, split);
       arrive_after_copies(shared.tile_ring.full + tile.stage);

@@ -150,6 +150,10 @@ DEVICE void load_transposed(u32 (&r)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
 }
+DEVICE void store_matrices(void* row, const u32 (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+               ::"r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(row)) : "memory");
+}
 DEVICE void store_transposed(void* row, const u32 (&r)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
                ::"r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(row)) : "memory");
@@ -163,9 +167,13 @@ DEVICE void store_transposed(void* row, const u32 (&r)[4]) {
 #define D_16 D8(0)
 #define D_32 D_16, D8(8)
 #define D_64 D_32, D8(16), D8(24)
+#define D_128 D_64, D8(32), D8(40), D8(48), D8(56)
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_128 NAMES_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA_OF(TYPE, N, ADD, REST, ...)                                                                    \
   asm volatile("{.reg .pred p; setp.ne.b32 p, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32."   \
                TYPE " {" NAMES_##N "}, " REST ";}" : D_##N : "r"(int(add)), __VA_ARGS__)
@@ -187,6 +195,11 @@ DEVICE void wgmma_shared(float (&d)[LENGTH], u64 a, u64 b, bool add) {
   if constexpr (LENGTH == 16) { WGMMA(32, "%16", "%17, %18, p, 1, 1, %19, 0", INPUTS); }
   if constexpr (LENGTH == 32) { WGMMA(64, "%32", "%33, %34, p, 1, 1, %35, 0", INPUTS); }
 #undef INPUTS
+}
+// d += a @ b, with N = 128 and b transposed.
+template <bool IS_FP16> DEVICE void wgmma_wide(float (&d)[64], u64 a, u64 b) {
+  bool add = true;
+  WGMMA(128, "%64", "%65, %66, p, 1, 1, 0, 1", "l"(a), "l"(b));
 }
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

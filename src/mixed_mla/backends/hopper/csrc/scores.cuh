@@ -58,7 +58,8 @@ template <class F, class Before> DEVICE void multiply_fp8(float (&s)[RESULTS], c
 
 // The sum runs in units of the present group's scale, and in true units for the rotary values. Thread t of a
 // quad has the factors that take it from group t to the next.
-template <class F> DEVICE void multiply_fp8_block(float (&s)[RESULTS], Tokens& tokens, const u8* tile, const u8* q) {
+template <class F, class Before>
+DEVICE void multiply_fp8_block(float (&s)[RESULTS], Tokens& tokens, const u8* tile, const u8* q, Before before) {
   float ratios[2], factors[2];
   UNROLL for (int half = 0; half < 2; ++half) {
     const float* scales = (const float*)(tile + F::offset(token(half), Fp8Block::SCALES_AT, 0));
@@ -73,6 +74,7 @@ template <class F> DEVICE void multiply_fp8_block(float (&s)[RESULTS], Tokens& t
   }
   tokens.ratios = pack_fp16(ratios[0], ratios[1]);
   multiply_fp8<F>(s, tile, q, [&](int step) {
+    before(step);
     if (step == 0 || step % 8) return;
     float by[2] = {__shfl_sync(~0u, factors[0], step / 8 - 1, 4), __shfl_sync(~0u, factors[1], step / 8 - 1, 4)};
     wgmma_wait<0>();
@@ -89,7 +91,9 @@ DEVICE u32 widened_offset(u32 token, u32 side, u32 i, u32 t) {
 
 // A thread widens four and a half blocks of each of its two tokens, half a word to a step, and leaves the
 // bytes for the second product.
-DEVICE void multiply_mxfp4(float (&s)[RESULTS], Tokens& tokens, const u8* tile, const u8* scale_rows, const u8* q, u8* widened) {
+template <class Before>
+DEVICE void multiply_mxfp4(float (&s)[RESULTS], Tokens& tokens, const u8* tile, const u8* scale_rows, const u8* q, u8* widened,
+                           Before before) {
   auto block = [](int i) { return i < 4 ? i / 2 * 8 + Mxfp4::block(in_quad(), i % 2) : 16 + in_quad() / 2; };
   const u8* first_block = tile + Mxfp4::offset(token(0), 0, block(0));
   u8* first_widened[2] = {widened + widened_offset(token(0), 0, 0, in_quad()), widened + widened_offset(token(0), 0, 1, in_quad())};
@@ -124,17 +128,25 @@ DEVICE void multiply_mxfp4(float (&s)[RESULTS], Tokens& tokens, const u8* tile, 
         *(uint4*)(first_widened[step / 4 % 2] + widened_offset(8 * half, step / 16, step / 8 % 2 * 2, 0)) = *(uint4*)wide;
       Mxfp4::keys(wide[step % 4], a[half], a[2 + half]);
     }
-  }, [](int) {});
+  }, before);
 }
 
-// Base-2 scores of the thread's two tokens; -inf where there is no token.
-template <class F = Format> DEVICE void score(float (&s)[RESULTS], Tokens& tokens, Shared& shared, u32 stage, Handoff& handoff) {
+// Starts the product. Where tokens are decoded, `near_end()` runs before its last round.
+template <class NearEnd, class F = Format>
+DEVICE void multiply(float (&s)[RESULTS], Tokens& tokens, Shared& shared, u32 stage, Handoff& handoff, NearEnd near_end) {
   const u8* tile = shared.tiles[stage];
+  auto before = [&](int step) {
+    if (step == LATENT_STEPS) near_end();
+  };
   UNROLL for (int half = 0; half < 2; ++half) tokens.marks[half] = shared.marks[stage][token(half)];
   if constexpr (FAMILY == PLAIN) multiply_plain(s, tile, shared.q);
-  else if constexpr (FAMILY == FP8) multiply_fp8<F>(s, tile, shared.q, [](int) {});
-  else if constexpr (FAMILY == FP8_BLOCK) multiply_fp8_block<F>(s, tokens, tile, shared.q);
-  else multiply_mxfp4(s, tokens, tile, shared.scale_rows[stage], shared.q, handoff.widened);
+  else if constexpr (FAMILY == FP8) multiply_fp8<F>(s, tile, shared.q, before);
+  else if constexpr (FAMILY == FP8_BLOCK) multiply_fp8_block<F>(s, tokens, tile, shared.q, before);
+  else multiply_mxfp4(s, tokens, tile, shared.scale_rows[stage], shared.q, handoff.widened, before);
+}
+
+// Ends it, with base-2 scores of the thread's two tokens; -inf where there is no token.
+DEVICE void score(float (&s)[RESULTS], const Tokens& tokens, const Shared& shared) {
   float gains[OWN_ROWS];
   load_rows(gains, shared.gains);
   wgmma_wait<0>();

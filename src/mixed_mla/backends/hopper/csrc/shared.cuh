@@ -13,11 +13,15 @@ DEVICE void arrive_as_warp(u64* barrier) {
   if (lane() == 0) barrier_arrive(barrier);
 }
 
-template <int STAGES> struct Ring {
-  u64 full[STAGES], empty[STAGES];
+// A stage is published whole, and released in PARTS.
+template <int STAGES, int PARTS = 1> struct Ring {
+  u64 full[STAGES], empty[PARTS][STAGES];
 
   DEVICE void init(int to_fill, int to_empty) {  // arrivals
-    UNROLL for (int stage = 0; stage < STAGES; ++stage) barrier_init(full + stage, to_fill), barrier_init(empty + stage, to_empty);
+    UNROLL for (int stage = 0; stage < STAGES; ++stage) {
+      barrier_init(full + stage, to_fill);
+      UNROLL for (int part = 0; part < PARTS; ++part) barrier_init(empty[part] + stage, to_empty);
+    }
   }
   struct Turn {
     u32 stage = 0, parity = 0;
@@ -25,10 +29,10 @@ template <int STAGES> struct Ring {
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }
   };
-  DEVICE void wait_empty(Turn turn) { barrier_wait(empty + turn.stage, turn.parity ^ 1); }
+  DEVICE void wait_empty(Turn turn, int part = 0) { barrier_wait(empty[part] + turn.stage, turn.parity ^ 1); }
   DEVICE void wait_full(Turn turn) { barrier_wait(full + turn.stage, turn.parity); }
   DEVICE void publish(Turn turn) { arrive_as_warp(full + turn.stage); }
-  DEVICE void release(Turn turn) { arrive_as_warp(empty + turn.stage); }
+  DEVICE void release(Turn turn, int part = PARTS - 1) { arrive_as_warp(empty[part] + turn.stage); }
 };
 
 // What a scorer makes of a tile, for the accumulators and for the scorer of the next tile.
@@ -45,8 +49,8 @@ struct alignas(128) Handoff {
 enum Duty { NO_DUTY, MERGE_SLICE, MERGE_ALL };
 
 // One for each scorer and one for the accumulators, but where 16-bit tiles and their query leave no room.
-constexpr int HANDOFFS = FAMILY == PLAIN && ROWS == 64 ? 1 : SCORERS + 1;
-constexpr bool SUMS_IN_SHARED = HANDOFFS > 1;  // if not, there is one scorer, and it keeps them
+constexpr int HANDOFFS = UPRIGHT ? 1 : SCORERS + 1;
+constexpr int TILE_PARTS = UPRIGHT ? 4 : 1;  // there only two tiles fit, so each 16 tokens are replaced as soon as they are used
 constexpr int SPLITS = 4;
 
 template <int STAGES> struct SharedWith {
@@ -57,15 +61,15 @@ template <int STAGES> struct SharedWith {
   // Added to a token's scores: 0, -inf if it is not there, NaN if its page is bad. The lowest 12 bits of a 0,
   // which add nothing, are those in which the offset of the token's scales differs from token * SCALE_ROW_BYTES.
   u32 marks[STAGES][TILE];
-  float4 sums[ROWS / 16][SUMS_IN_SHARED ? WARPGROUP : 1];  // each thread's, from scorer to scorer
-  float gains[ROWS];                                    // from a raw product to a base-2 score
+  float4 sums[UPRIGHT ? 1 : ROWS / 16][UPRIGHT ? 1 : WARPGROUP];  // each thread's, from scorer to scorer
+  float gains[ROWS];                                              // from a raw product to a base-2 score
   Split splits[SPLITS];
   Split unmerged[2];  // a request that this block continued, and one that it started
   Duty duties[2];
   u64 duties_found, splits_finished;  // barriers that open once
   Survey survey;
   Ring<SPLITS> split_ring;
-  Ring<STAGES> tile_ring;
+  Ring<STAGES, TILE_PARTS> tile_ring;
   Ring<HANDOFFS> handoff_ring;
 
   DEVICE void init() {  // by warps that seldom have requests to survey
@@ -88,5 +92,5 @@ constexpr int STAGES = stages_that_fit();
 static_assert(STAGES >= 2 && STAGES >= SCORERS && HANDOFFS >= SCORERS);
 using Shared = SharedWith<STAGES>;
 using SplitTurn = Ring<SPLITS>::Turn;
-using TileTurn = Ring<STAGES>::Turn;
+using TileTurn = Ring<STAGES, TILE_PARTS>::Turn;
 using HandoffTurn = Ring<HANDOFFS>::Turn;

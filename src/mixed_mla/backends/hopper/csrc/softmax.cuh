@@ -7,16 +7,19 @@
 constexpr float P_RESET = IN_FP16 ? 8 : 0, P_LIMIT = P_RESET + 7;
 constexpr float NO_SHIFT = -3e38f;  // finite, so that a row which sees nothing subtracts no -inf from -inf
 
-DEVICE int scorer() { return warpgroup() - FIRST_SCORER; }
+DEVICE int scorer() { return SCORERS > 1 ? warpgroup() - FIRST_SCORER : 0; }
+
+struct Larger {
+  DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
 
 struct Softmax {
   Shared& shared;
   float shifts[OWN_ROWS];
-  float4 kept[OWN_ROWS / 4];
 
   DEVICE Softmax(Shared& shared) : shared(shared) {}
   // Of the weights of this thread's tokens only, in four of its rows.
-  DEVICE float4& sums(int four) { return SUMS_IN_SHARED ? shared.sums[four][in_warpgroup()] : kept[four]; }
+  DEVICE float4& sums(int four) { return shared.sums[four][in_warpgroup()]; }
 
   DEVICE void start() {
     UNROLL for (int r = 0; r < OWN_ROWS; ++r) shifts[r] = NO_SHIFT;
@@ -47,7 +50,7 @@ struct Softmax {
       float top = __fadd_ru(scores[i], tokens.exponents[half_of(i)] - P_RESET);
       x[row_of(i)] = fmaxf(half_of(i) ? x[row_of(i)] : shifts[row_of(i)], top);
     }
-    over_tokens(x, handoff, [](float a, float b) { return fmaxf(a, b); });
+    over_tokens(x, handoff, Larger());
     sync(ONE_SCORER + scorer(), WARPGROUP);
     UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
       float4 all = handoff.per_warp[row(r)];

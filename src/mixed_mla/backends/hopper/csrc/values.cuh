@@ -11,6 +11,7 @@ DEVICE u32 side(int own) { return SIDES == 2 ? own : threadIdx.x / WARPGROUP - F
 
 // The first of the 16 columns in a warp's out[side][m].
 DEVICE u32 first_column(u32 side, u32 warp, int m) {
+  if (UPRIGHT) return side * 256 + 64 * warp + 8 * m;
   u32 own = FAMILY == PLAIN ? 64 * m + 16 * warp : FAMILY == MXFP4 ? 32 * Mxfp4::block(warp, m / 2) + m % 2 * 16 : 64 * warp + 16 * m;
   return side * 256 + own;
 }
@@ -69,7 +70,8 @@ DEVICE void scale_row(Output& out, int r, float factor) {
     UNROLL for (int half = 0; half < 2; ++half) out[m / 4][m % 4][r / 2 * 4 + r % 2 + 2 * half] *= factor;
 }
 
-template <class F = Format> DEVICE void accumulate(Output& out, const u8* tile, const Handoff& handoff) {
+template <class F = Format> DEVICE void accumulate(Output& out, Shared& shared, TileTurn turn, const Handoff& handoff) {
+  const u8* tile = shared.tiles[turn.stage];
   if (uniform(handoff.decayed))
     UNROLL for (int r = 0; r < OWN_ROWS; ++r) scale_row(out, r, handoff.decays[row(r)]);
   pin(out);
@@ -77,4 +79,5 @@ template <class F = Format> DEVICE void accumulate(Output& out, const u8* tile, 
   else accumulate_bytes<F>(out, tile, handoff);
   wgmma_wait<0>();
   pin(out);
+  if (FAMILY != MXFP4) shared.tile_ring.release(turn);
 }
