@@ -7,8 +7,8 @@
 // Registers of a thread. The warpgroups trade those that the launch gave them.
 constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
 constexpr int PRODUCER_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 72 : 56;
-constexpr int SCORER_REGISTERS = ROWS < 64 ? 128 : UPRIGHT ? 136 : 120;
-constexpr int ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 184 : UPRIGHT ? 160 : 168;
+constexpr int SCORER_REGISTERS = ROWS < 64 ? 128 : 120;
+constexpr int ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 184 : 168;
 static_assert(PRODUCER_REGISTERS + SCORERS * SCORER_REGISTERS + ACCUMULATORS * ACCUMULATOR_REGISTERS <=
               THREADS / WARPGROUP * LAUNCH_REGISTERS);
 

@@ -7,7 +7,7 @@ DEVICE u64 descriptor(const void* start, u32 leading_bytes, u32 stride_bytes, bo
   u32 low = (shared_address(start) & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16;
   return u64(stride_bytes >> 4 | u32(swizzled) << 30) << 32 | low;
 }
-DEVICE u64 advance(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4)); }
+DEVICE u64 advance(u64 descriptor, u32 bytes) { return join(u32(descriptor) + (bytes >> 4), descriptor >> 32); }
 
 // COUNT rows of 576 16-bit values, as 9 panels of 64 columns. In a panel, a row is one 128-byte line whose
 // chunks are shuffled by the row's number. It starts on a multiple of 1,024 bytes.

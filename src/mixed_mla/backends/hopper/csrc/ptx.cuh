@@ -45,6 +45,11 @@ DEVICE u32 high_half(u32 x) {  // as a dot product, which runs beside prmt; a sh
   asm("dp2a.lo.u32.u32 %0, %0, 256, 0;" : "+r"(x));
   return x;
 }
+DEVICE u64 join(u32 low, u32 high) {  // the compiler would otherwise carry from one half to the other
+  u64 both;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low), "r"(high));
+  return both;
+}
 DEVICE u32 max_halves(u32 a, u32 b) {
   asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;

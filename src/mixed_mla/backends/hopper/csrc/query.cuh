@@ -60,28 +60,35 @@ DEVICE float convert_row(bool fp16, u8* q, u32 row) {
   return power_of_two(exponent);
 }
 
-// A row that is not there becomes zeros.
-DEVICE void copy_row(const Arguments& args, const Split& split, u8* q, u32 row) {
+constexpr u32 ROWS_AT_ONCE = SCORERS * WARPGROUP / 16, ROW_TURNS = ROWS / ROWS_AT_ONCE;
+
+// Lane i of the 16 finds their i-th row. A row that is not there becomes zeros.
+DEVICE void copy_rows(const Arguments& args, const Split& split, u8* q, u32 first_row) {
   const Shapes& shapes = args.shapes;
   bool bytes = shapes.q_type >= E4M3;
-  u32 part = afresh(threadIdx.x) % 16, real = row < split.rows ? 16 : 0, own = real ? row : 0;
-  const u8* latent = args.q + split.offset(shapes, shapes.q, own) + 16 * part;
-  const u8* rotary = args.q_rope + split.offset(shapes, shapes.q_rope, own) + 16 * part;
-  u32 first = bytes ? FP8_CHUNKS + part : part;
-  u8* to = q + QueryPanels::offset(row, first / 8, first % 8);
-  UNROLL for (int i = 0; i < 4; ++i)
-    if (i < 2 || !bytes) copy16(to + 2 * i * QueryPanels::PANEL_BYTES, latent + 256 * i, real);
-  if (part < (bytes ? 4 : 8)) copy16(to + (bytes ? 4 : 8) * QueryPanels::PANEL_BYTES, rotary, real);
+  u32 part = afresh(threadIdx.x) % 16, first = bytes ? FP8_CHUNKS + part : part;
+  u32 rows = split.rows, own = first_row + part % ROW_TURNS * ROWS_AT_ONCE;
+  own = own < rows ? own : 0;
+  i64 offsets[2] = {split.offset(shapes, shapes.q, own), split.offset(shapes, shapes.q_rope, own)};
+  u8* to = q + QueryPanels::offset(first_row, first / 8, first % 8);
+  ROLLED for (u32 turn = 0; turn < ROW_TURNS; ++turn, to += QueryPanels::offset(ROWS_AT_ONCE, 0, 0)) {
+    auto offset = [&](int i) { return (ROW_TURNS > 1 ? __shfl_sync(~0u, offsets[i], turn, 16) : offsets[i]) + 16 * part; };
+    const u8 *latent = args.q + offset(0), *rotary = args.q_rope + offset(1);
+    u32 real = first_row + turn * ROWS_AT_ONCE < rows ? 16 : 0;
+    UNROLL for (int i = 0; i < 4; ++i)
+      if (i < 2 || !bytes) copy16(to + 2 * i * QueryPanels::PANEL_BYTES, latent + 256 * i, real);
+    if (part < (bytes ? 4 : 8)) copy16(to + (bytes ? 4 : 8) * QueryPanels::PANEL_BYTES, rotary, real);
+  }
 }
 
 DEVICE void load_query(const Arguments& args, const Split& split, float scale, Shared& shared) {
-  constexpr int AT_ONCE = SCORERS * WARPGROUP / 16;
   u32 first = afresh(threadIdx.x) / 16 - FIRST_SCORER * WARPGROUP / 16;
-  ROLLED for (u32 row = first; row < ROWS; row += AT_ONCE) copy_row(args, split, shared.q, row);
+  copy_rows(args, split, shared.q, first);
   wait_for_copies();
   __syncwarp();
-  ROLLED for (u32 row = first; row < ROWS; row += AT_ONCE) {
-    if (args.shapes.q_type >= E4M3) widen_row(args.shapes.q_type == E4M3_FNUZ, shared.q, row);
+  if (args.shapes.q_type >= E4M3)
+    ROLLED for (u32 row = first; row < ROWS; row += ROWS_AT_ONCE) widen_row(args.shapes.q_type == E4M3_FNUZ, shared.q, row);
+  ROLLED for (u32 row = first; row < ROWS && !UPRIGHT; row += ROWS_AT_ONCE) {
     float gain = FAMILY == PLAIN ? 1 : convert_row(args.shapes.q_type == FP16, shared.q, row);
     if (lane() % 16 == 0) shared.gains[row] = gain * scale;
   }

@@ -3,7 +3,7 @@
 #pragma once
 #include "softmax.cuh"
 
-constexpr int HELD_STEPS = 16;  // of the query, in registers: the tensor cores would outrun shared memory
+constexpr int HELD_STEPS = 8;  // of the query, in registers: the tensor cores would outrun shared memory
 
 // Register i of a result belongs to row upright_row(half_of(i)), and to this token or column.
 DEVICE u32 upright_row(int half) { return token(half); }
@@ -87,6 +87,5 @@ struct UprightScorer {
       handoff.decays[row] = decays[half], decays[half] = 1;
       if (last) handoff.shifts[row] = shifts[half], (&handoff.per_warp[row].x)[in_quad()] = sums[half];
     }
-    async_fence();
   }
 };
