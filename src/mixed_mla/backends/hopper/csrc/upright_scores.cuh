@@ -1,9 +1,8 @@
 // The scorer where operands are upright: s[64 rows, 64 tokens] = q @ K^T, and its softmax.
 // A quad has two whole rows, so the warps exchange nothing.
 #pragma once
+#include "scores.cuh"
 #include "softmax.cuh"
-
-constexpr int HELD_STEPS = 8;  // of the query, in registers: the tensor cores would outrun shared memory
 
 // Register i of a result belongs to row upright_row(half_of(i)), and to this token or column.
 DEVICE u32 upright_row(int half) { return token(half); }
@@ -16,26 +15,13 @@ template <class Combine> DEVICE float over_quad(float x, Combine combine) {
 
 struct UprightScorer {
   Shared& shared;
-  u32 held[HELD_STEPS][4];
-  float s[TILE / 2], shifts[2] = {NO_SHIFT, NO_SHIFT}, sums[2] = {}, added[2], decays[2] = {1, 1};
+  float s[RESULTS], shifts[2] = {NO_SHIFT, NO_SHIFT}, sums[2] = {}, added[2], decays[2] = {1, 1};
 
-  DEVICE UprightScorer(Shared& shared) : shared(shared) {
-    u32 first = afresh(QueryPanels::offset(16 * warp() + lane() % 16, 0, lane() / 16));
-    UNROLL for (int step = 0; step < HELD_STEPS; ++step)
-      load_matrices(held[step], shared.q + (first ^ step % 4 * 32) + step / 4 * QueryPanels::PANEL_BYTES);
-  }
+  DEVICE UprightScorer(Shared& shared) : shared(shared) {}
 
   // Returns whether any token has a mark.
   DEVICE bool multiply(u32 stage) {
-    u64 keys = Panels<TILE>::operand(shared.tiles[stage]), query = QueryPanels::operand(shared.q);
-    async_fence();
-    wgmma_begin();
-    UNROLL for (int step = 0; step < WIDTH / 16; ++step) {
-      u64 b = advance(keys, Panels<TILE>::step_offset(step));
-      if (step < HELD_STEPS) wgmma<IN_FP16>(s, held[step], b, step);
-      else wgmma_shared<IN_FP16, false>(s, advance(query, QueryPanels::step_offset(step)), b, true);
-    }
-    wgmma_commit();
+    multiply_plain(s, shared.tiles[stage], shared.q);
     const u32* marks = shared.marks[stage];
     bool marked = __ballot_sync(~0u, marks[2 * lane()] | marks[2 * lane() + 1]);
     wgmma_wait<0>();
@@ -45,20 +31,20 @@ struct UprightScorer {
 
   // Base-2 scores; -inf where there is no token.
   DEVICE void score(u32 stage, float scale) {
-    UNROLL for (int i = 0; i < TILE / 2; ++i) s[i] = fmaf(s[i], scale, __uint_as_float(shared.marks[stage][upright_column(i)]));
+    UNROLL for (int i = 0; i < RESULTS; ++i) s[i] = fmaf(s[i], scale, __uint_as_float(shared.marks[stage][upright_column(i)]));
   }
 
   // `seen`: how many of the tile's tokens the request's first query sees.
   DEVICE void mask_causal(const Shapes& shapes, u32 first_row, int seen) {
     first_row = afresh(first_row);
-    UNROLL for (int i = 0; i < TILE / 2; ++i)
+    UNROLL for (int i = 0; i < RESULTS; ++i)
       if (int(upright_column(i) - shapes.heads.quotient(first_row + upright_row(half_of(i)))) >= seen) s[i] = -INF;
   }
 
   // Raises the shifts to this tile's maxima.
   DEVICE void raise() {
     float tops[2] = {-INF, -INF};
-    UNROLL for (int i = 0; i < TILE / 2; ++i) tops[half_of(i)] = fmaxf(tops[half_of(i)], s[i]);
+    UNROLL for (int i = 0; i < RESULTS; ++i) tops[half_of(i)] = fmaxf(tops[half_of(i)], s[i]);
     UNROLL for (int half = 0; half < 2; ++half) {
       float shift = fmaxf(shifts[half], __fadd_ru(over_quad(tops[half], Larger()), -P_RESET));
       decays[half] = exp2_fast(shifts[half] - shift), shifts[half] = shift;
@@ -68,7 +54,7 @@ struct UprightScorer {
   // Stores the weights of s * gain. Returns whether the warp's fit, as they do in most tiles.
   DEVICE bool weigh(float gain, Handoff& handoff) {
     added[0] = added[1] = 0;
-    UNROLL for (int i = 0; i < TILE / 2; i += 8) {
+    UNROLL for (int i = 0; i < RESULTS; i += 8) {
       u32 pairs[4];
       UNROLL for (int j = 0; j < 4; ++j) {
         float w[2];
