@@ -65,9 +65,9 @@ class Target:
         out, lse = self.put(problem).decode(return_lse=True, backend=self.backend, **self.put(options))
         return out.cpu(), lse.cpu()
 
-    def check(self, problem, **changes):
+    def check(self, problem, *, batch_invariant=False, **changes):
         """Decode the problem, with some fields given in another form, and judge it. Returns `(out, lse)`."""
-        out, lse = self.decode(replace(problem, **changes))
+        out, lse = self.decode(replace(problem, **changes), batch_invariant=batch_invariant)
         assert_solves(problem, out, lse)
         return out, lse
 

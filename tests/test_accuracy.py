@@ -18,6 +18,10 @@ from support import (
 import mixed_mla as mla
 from mixed_mla.testing import make_problem
 
+# A GPU gives each tile of a small problem to another block, unless the request must stay whole.
+split_or_whole = pytest.mark.parametrize("whole", [False, True], ids=["split", "whole"])
+few_or_many_heads = pytest.mark.parametrize("heads", [16, 64])
+
 
 @every_format
 @every_layout
@@ -38,8 +42,9 @@ def test_more_requests_than_a_gpu_has_processors(target, format):
 @every_format
 @pytest.mark.parametrize("heads", [16, 128])
 @pytest.mark.parametrize("score_std", [0.01, 10, 100])
-def test_flat_and_sharp_scores(target, format, heads, score_std):
-    target.check(make_problem(format, [1100, 40], heads=heads, score_std=score_std))
+@split_or_whole
+def test_flat_and_sharp_scores(target, format, heads, score_std, whole):
+    target.check(make_problem(format, [1100, 40], heads=heads, score_std=score_std), batch_invariant=whole)
 
 
 @every_format
@@ -49,8 +54,11 @@ def test_sharp_scores_with_one_head_to_a_request(target, format):
 
 
 @pytest.mark.parametrize("softmax_scale", [0.0, -0.1, 1])
-def test_any_finite_softmax_scale(target, softmax_scale):
-    target.check(replace(make_problem("bf16", [300, 1, 0], q_len=2), softmax_scale=softmax_scale))
+@few_or_many_heads
+@split_or_whole
+def test_any_finite_softmax_scale(target, softmax_scale, heads, whole):
+    problem = make_problem("bf16", [300, 1, 0], heads=heads, q_len=2)
+    target.check(replace(problem, softmax_scale=softmax_scale), batch_invariant=whole)
 
 
 @every_layout
@@ -69,9 +77,9 @@ def test_requests_of_very_different_sizes_share_a_call(target, format):
     target.check(replace(problem, cache=cache, q=(problem.q / sizes[:, None, None]).bfloat16()))
 
 
-def with_scores(format, layout, scores):
+def with_scores(format, layout, scores, heads=16):
     """A problem whose one request has about these scaled scores, by way of its first rotary value."""
-    problem = make_problem(format, [len(scores)], layout=layout)
+    problem = make_problem(format, [len(scores)], layout=layout, heads=heads)
     latents = torch.randn(len(scores), 576)
     latents[:, 512] = scores / scores.abs().max() * 8
     mla.append(problem.cache, latents, problem.slots[0], backend="cpu")
@@ -90,11 +98,14 @@ def test_large_logits_do_not_overflow(target, format, layout, level):
 @every_format
 @pytest.mark.parametrize(
     "scores",
-    [torch.linspace(0, 300, 1300), torch.linspace(300, 0, 1300), 1e4 * (torch.arange(1300) == 1299)],
-    ids=["rising", "falling", "last"],
+    [torch.linspace(*ends, 1300) for ends in ((0, 300), (0, 20), (300, 0))]
+    + [1e4 * (torch.arange(1300) == peak) for peak in (700, 1299)],
+    ids=["rising", "creeping", "falling", "middle", "last"],
 )
-def test_a_maximum_that_moves_does_not_overflow(target, format, scores):
-    target.check(with_scores(format, "ragged", scores))
+@few_or_many_heads
+@split_or_whole
+def test_a_maximum_that_moves_does_not_overflow(target, format, scores, heads, whole):
+    target.check(with_scores(format, "ragged", scores, heads), batch_invariant=whole)
 
 
 @every_format

@@ -188,7 +188,14 @@ def test_reported_scratch_does_not_grow_with_length(target, layout):
     assert sizes[1] <= sizes[0]
 
 
+@pytest.fixture(params=["default_stream", "side_stream"])
+def either_stream(request, gpu):
+    with torch.cuda.stream(torch.cuda.Stream() if request.param == "side_stream" else None):
+        yield
+
+
 @pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.usefixtures("either_stream")
 def test_device_memory_does_not_grow_with_length_and_is_given_back(pooled_gpu, invariant):
     problem = pooled_gpu.put(make_problem("bf16", [64], layout="paged"))
     table, lengths = pooled_gpu.put((torch.ones(1, 4096, dtype=torch.int32), ints([64])))

@@ -35,9 +35,18 @@ def test_each_schedule_gives_the_same_bits_however_few_blocks_run_at_once(format
         assert_same_bits(*outs)
 
 
-@pytest.mark.parametrize("format", ["bf16", "mxfp4"])
-def test_an_fp8_query_is_widened(format):
-    problem = make_problem(format, [130, 9])
+@pytest.mark.parametrize("score_std", [1, 4, 100])
+def test_upright_weights_are_made_again_when_they_outgrow_fp16(score_std):
+    problem = make_problem("fp16", [700], layout="sparse", heads=64, score_std=score_std)
+    with Card().plugged_in():
+        EMULATED.check(problem, batch_invariant=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "layout", "heads"), [("bf16", "ragged", 16), ("fp16", "sparse", 50), ("mxfp4", "ragged", 16)]
+)
+def test_an_fp8_query_is_widened(format, layout, heads):
+    problem = make_problem(format, [130, 9], layout=layout, heads=heads)
     q = problem.q.to(torch.float8_e4m3fn)
     with Card().plugged_in():
         results = EMULATED.decode(replace(problem, q=q), q_scale=torch.tensor(0.5))

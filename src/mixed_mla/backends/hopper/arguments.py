@@ -40,7 +40,10 @@ class Shapes(ctypes.Structure):
         *((name, c_int32) for name in ("requests", "q_len", "queries", "slots", "pages", "list_length")),
         *((name, c_int32) for name in ("last_page", "in_bulk", "rope_apart", "causal", "invariant")),
         *((name, c_int32) for name in ("q_type", "out_type", "each")),
-        *((name, c_uint32 * 3) for name in ("team", "teams", "workers", "crew", "heads", "page_size", "lists")),
+        *(
+            (name, c_uint32 * 3)
+            for name in ("team", "teams", "workers", "crew", "heads", "page_size", "lists")
+        ),
     )
 
 
