@@ -63,7 +63,7 @@ class Card:
         self.busy, self.buffers = threading.Lock(), {}
 
     def allocate(self, size, stream):
-        buffer = torch.full((size,), 0xFF, dtype=torch.uint8)  # NaN in every type
+        buffer = torch.full((size,), 0xFF, dtype=torch.uint8, device="cpu")  # NaN in every type
         self.buffers[buffer.data_ptr()] = buffer
         return buffer.data_ptr()
 
