@@ -23,7 +23,7 @@ def partial_bytes(device: torch.device, rows: int) -> int:
 
 @cache
 def kept_partials(device: torch.device, size: int) -> int:
-    """The address of the default stream's, which spares each call 2 µs in torch's allocator.
+    """The address of the default stream's, which spares each call 1 to 2 µs in torch's allocator.
 
     Other streams may be allocating from a graph's pool, where nothing of ours may stay.
     """

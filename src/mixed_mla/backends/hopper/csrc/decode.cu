@@ -54,6 +54,7 @@ DEVICE void score_swapped(const Arguments& args, const Split& split, Turns& at, 
   }
 }
 
+// Most tiles are whole and fit the old shifts, so their weights are tried with no search for a maximum.
 DEVICE void score_upright(const Arguments& args, const Split& split, float scale, Turns& at, Shared& shared) {
   int length = uniform(max(split.tokens, 1)), seen = uniform(split.seen);
   UprightScorer scorer(shared);

@@ -104,5 +104,5 @@ struct Mxfp4 : Packed<18> {
 using Format = FORMAT;
 constexpr Family FAMILY = Format::FAMILY;
 constexpr bool IN_FP16 = Format::IN_FP16;  // the type of wgmma's operands; bf16 if not
-constexpr bool UPRIGHT = FAMILY == PLAIN && ROWS == 64;  // see consumer.cuh
 constexpr bool BLOCK_SCALED = FAMILY == FP8_BLOCK || FAMILY == MXFP4;
+constexpr bool UPRIGHT = FAMILY == PLAIN && ROWS == 64;  // see consumer.cuh

@@ -12,7 +12,8 @@ DEVICE void multiply_plain(float (&s)[RESULTS], const u8* tile, const u8* q) {
   wgmma_begin();
   ROLLED for (int panel = 0; panel < 9; ++panel)
     UNROLL for (int step = 0; step < 4; ++step) {
-      u64 k = advance(keys, panel * Panels<TILE>::PANEL_BYTES + 32 * step), rows = advance(query, panel * QueryPanels::PANEL_BYTES + 32 * step);
+      u64 k = advance(keys, panel * Panels<TILE>::PANEL_BYTES + 32 * step);
+      u64 rows = advance(query, panel * QueryPanels::PANEL_BYTES + 32 * step);
       wgmma_shared<IN_FP16, false>(s, UPRIGHT ? rows : k, UPRIGHT ? k : rows, panel | step);
     }
   wgmma_commit();

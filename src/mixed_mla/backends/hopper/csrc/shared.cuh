@@ -50,7 +50,8 @@ enum Duty { NO_DUTY, MERGE_SLICE, MERGE_ALL };
 
 // One for each scorer and one for the accumulators, but where 16-bit tiles and their query leave no room.
 constexpr int HANDOFFS = UPRIGHT ? 1 : SCORERS + 1;
-constexpr int TILE_PARTS = UPRIGHT ? 4 : 1;  // there only two tiles fit, so each 16 tokens are replaced as soon as they are used
+// There only two tiles fit, so each run of 16 tokens is replaced as soon as it has been used.
+constexpr int TILE_PARTS = UPRIGHT ? 4 : 1;
 constexpr int SPLITS = 4;
 
 template <int STAGES> struct SharedWith {

@@ -51,7 +51,7 @@ struct UprightScorer {
     }
   }
 
-  // Stores the weights of s * gain. Returns whether the warp's fit, as they do in most tiles.
+  // Stores the weights of s * gain. Returns whether all of the warp's are within P_LIMIT.
   DEVICE bool weigh(float gain, Handoff& handoff) {
     added[0] = added[1] = 0;
     UNROLL for (int i = 0; i < RESULTS; i += 8) {

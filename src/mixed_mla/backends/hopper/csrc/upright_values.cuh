@@ -11,7 +11,7 @@ DEVICE void accumulate(UprightOutput& out, Shared& shared, TileTurn turn, const 
   if (__ballot_sync(~0u, decays[0] != 1 || decays[1] != 1))
     UNROLL for (int i = 0; i < SIDE_RESULTS; ++i) out[i / 64][i % 64] *= decays[half_of(i)];
   pin(out);
-  async_fence();  // here, since the scorer has no time to spare
+  async_fence();  // for the probabilities: the scorer has no time to spare
   u64 values = advance(Panels<TILE>::operand(shared.tiles[turn.stage]), uniform(side(0)) * 4 * Panels<TILE>::PANEL_BYTES);
   wgmma_begin();
   UNROLL for (int sixteen = 0; sixteen < 4; ++sixteen) {
