@@ -154,6 +154,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     ROLLED for (int left = max(split.tokens, 1); left > 0; left -= TILE, tile.next()) {
       u32 page, in_page, mark = finder.find(args.shapes, page, in_page);
       finder.next_tile(args.shapes);
+      if (IN_FLIGHT < STAGES) shared.tile_ring.wait_full(tile.before(IN_FLIGHT));
       shared.tile_ring.wait_empty(tile);
       bool run = FAMILY == MXFP4 && MODE != SLOTS && args.shapes.in_bulk && left >= TILE && uniform(mark) == 0;
       mark = run ? copy_run(args, page, in_page, shared, tile.stage) : copy_tile(args, page, in_page, mark, shared, tile);

@@ -28,6 +28,7 @@ template <int STAGES, int PARTS = 1> struct Ring {
     DEVICE void next() {
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }
+    DEVICE Turn before(u32 turns) const { return {(stage + STAGES - turns) % STAGES, parity ^ (stage < turns)}; }
   };
   DEVICE void wait_empty(Turn turn, int part = 0) { barrier_wait(empty[part] + turn.stage, turn.parity ^ 1); }
   DEVICE void wait_full(Turn turn) { barrier_wait(full + turn.stage, turn.parity); }
@@ -83,12 +84,12 @@ template <int STAGES> struct SharedWith {
   }
 };
 
-// As many tiles as fit, up to a count beyond which those in flight only crowd the memory system.
-template <int STAGES = FAMILY == FP8 && ROWS == 16 ? 3 : 4> constexpr int stages_that_fit() {
+template <int STAGES = 4> constexpr int stages_that_fit() {
   if constexpr (sizeof(SharedWith<STAGES>) <= SHARED_BYTES) return STAGES;
   else return stages_that_fit<STAGES - 1>();
 }
 constexpr int STAGES = stages_that_fit();
+constexpr int IN_FLIGHT = 2;  // tiles: more only crowd the memory system, and make the first one land later
 // A scorer skips the others' turns. That must not take it a whole ring ahead, where a parity means the opposite.
 static_assert(STAGES >= 2 && STAGES >= SCORERS && HANDOFFS >= SCORERS);
 using Shared = SharedWith<STAGES>;
