@@ -65,7 +65,7 @@ DEVICE void score_upright(const Arguments& args, const Split& split, float scale
     shared.handoff_ring.wait_empty(at.turn);
     if (marked || cut || !scorer.weigh(scale, handoff)) {
       scorer.score(at.tile.stage, scale);
-      if (cut) scorer.mask_causal(args.shapes, split.first_row, seen - done);
+      if (cut) mask_causal(scorer.s, args.shapes, split.first_row, seen - done);
       scorer.raise();
       scorer.weigh(1, handoff);
     }

@@ -9,10 +9,6 @@ constexpr float NO_SHIFT = -3e38f;  // finite, so that a row which sees nothing 
 
 DEVICE int scorer() { return SCORERS > 1 ? warpgroup() - FIRST_SCORER : 0; }
 
-struct Larger {
-  DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
-};
-
 struct Softmax {
   Shared& shared;
   float shifts[OWN_ROWS];
@@ -50,7 +46,7 @@ struct Softmax {
       float top = __fadd_ru(scores[i], tokens.exponents[half_of(i)] - P_RESET);
       x[row_of(i)] = fmaxf(half_of(i) ? x[row_of(i)] : shifts[row_of(i)], top);
     }
-    over_tokens(x, handoff, Larger());
+    over_tokens(x, handoff, [](float a, float b) { return fmaxf(a, b); });
     sync(ONE_SCORER + scorer(), WARPGROUP);
     UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
       float4 all = handoff.per_warp[row(r)];

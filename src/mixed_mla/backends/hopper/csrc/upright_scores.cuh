@@ -8,8 +8,8 @@
 DEVICE u32 upright_row(int half) { return token(half); }
 DEVICE u32 upright_column(int i) { return row(row_of(i)); }
 
-template <class Combine> DEVICE float over_quad(float x, Combine combine) {
-  UNROLL for (int step = 1; step < 4; step *= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
+DEVICE float max_in_quad(float x) {
+  UNROLL for (int step = 1; step < 4; step *= 2) x = fmaxf(x, __shfl_xor_sync(~0u, x, step));
   return x;
 }
 
@@ -34,19 +34,12 @@ struct UprightScorer {
     UNROLL for (int i = 0; i < RESULTS; ++i) s[i] = fmaf(s[i], scale, __uint_as_float(shared.marks[stage][upright_column(i)]));
   }
 
-  // `seen`: how many of the tile's tokens the request's first query sees.
-  DEVICE void mask_causal(const Shapes& shapes, u32 first_row, int seen) {
-    first_row = afresh(first_row);
-    UNROLL for (int i = 0; i < RESULTS; ++i)
-      if (int(upright_column(i) - shapes.heads.quotient(first_row + upright_row(half_of(i)))) >= seen) s[i] = -INF;
-  }
-
   // Raises the shifts to this tile's maxima.
   DEVICE void raise() {
     float tops[2] = {-INF, -INF};
     UNROLL for (int i = 0; i < RESULTS; ++i) tops[half_of(i)] = fmaxf(tops[half_of(i)], s[i]);
     UNROLL for (int half = 0; half < 2; ++half) {
-      float shift = fmaxf(shifts[half], __fadd_ru(over_quad(tops[half], Larger()), -P_RESET));
+      float shift = fmaxf(shifts[half], __fadd_ru(max_in_quad(tops[half]), -P_RESET));
       decays[half] = exp2_fast(shifts[half] - shift), shifts[half] = shift;
     }
   }

@@ -65,7 +65,7 @@ DEVICE void store_partial(Partial& partial, const UprightOutput& out, float unit
     float bounds[2] = {};
     UNROLL for (int i = 0; i < SIDE_RESULTS; ++i)
       if (half_of(i) == half) bounds[i % 2] += fabsf(out[i / 64][i % 64]);
-    int exponent = partial_exponent(__float_as_uint(over_quad(bounds[0] + bounds[1], Larger())) >> 16);
+    int exponent = partial_exponent(__float_as_uint(max_in_quad(bounds[0] + bounds[1])) >> 16);
     uint4* cells = partial.cells + row * ROW_CELLS + side(0) * ROW_CELLS / 2 + in_quad();
     UNROLL for (int cell = 0; cell < SIDE_CELLS; ++cell) {
       u32 pairs[4];

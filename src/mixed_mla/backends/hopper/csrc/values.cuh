@@ -22,7 +22,7 @@ DEVICE u64 probabilities(const Handoff& handoff, int sixteen) {
 
 // A thread gets columns quad() and quad() + 8 of each 16.
 DEVICE void accumulate_plain(Output& out, const u8* tile, const Handoff& handoff) {
-  u64 values = advance(Panels<TILE>::operand(tile), uniform(side(0)) * 4 * Panels<TILE>::PANEL_BYTES);
+  u64 values = Panels<TILE>::operand(tile);
   wgmma_begin();
   ROLLED for (int sixteen = 0; sixteen < 4; ++sixteen)
     UNROLL for (int m = 0; m < 4 * SIDES; ++m)
