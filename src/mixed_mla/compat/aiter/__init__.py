@@ -5,6 +5,6 @@ The arguments that only tune aiter's schedule are accepted, and change no result
 """
 
 from . import dtypes, mla
-from .mla import get_mla_metadata_info_v1, get_mla_metadata_v1
+from .ops.attention import get_mla_metadata_info_v1, get_mla_metadata_v1
 
 __all__ = ["dtypes", "get_mla_metadata_info_v1", "get_mla_metadata_v1", "mla"]

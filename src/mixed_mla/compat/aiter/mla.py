@@ -1,84 +1,30 @@
-"""`aiter.mla`, and the metadata calls of its persistent mode."""
+"""`aiter.mla`."""
 
-import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from ...api import decode
-from ...cache import KVCache
-from ...formats import WIDTH
-from ...layouts import PageList
-from ...spec import FP8_QUERIES
-from .._checks import expect_axes, refuse
+from ... import KVCache, PageList, decode
+from ...formats import LATENT, WIDTH
+from .._checks import BLOCK_TOKEN, BYTES, FP8, HALVES, expect, fp8_scale, refuse, refuse_fnuz_bytes
+from . import _plans, dtypes
 
 __all__ = ["mla_decode_fwd"]
 
-_planned = WeakTensorKeyDictionary()  # a metadata buffer -> the is_causal that it was filled for
-
-
-def get_mla_metadata_info_v1(
-    batch_size: int,
-    max_seqlen_qo: int,
-    num_head_qo: int,
-    q_dtype: torch.dtype,
-    kv_dtype: torch.dtype,
-    is_sparse: bool,
-    fast_mode: bool = True,
-    num_kv_splits: int = 32,
-    intra_batch_mode: bool = False,
-    max_split_per_batch: int = -1,
-) -> tuple[tuple[tuple[int, ...], torch.dtype], ...]:
-    """The shape and dtype of each of the six buffers. They have aiter's axes, and are tiny."""
-    refuse(is_sparse=is_sparse)
-    shapes = (2,), (1, 8), (2,), (1, 2), (1,)
-    return ((2,), torch.uint64), *((shape, torch.int32) for shape in shapes)
-
-
-def get_mla_metadata_v1(
-    seqlens_qo_indptr: Tensor,
-    seqlens_kv_indptr: Tensor,
-    kv_last_page_lens: Tensor,
-    num_heads_per_head_k: int,
-    num_heads_k: int,
-    is_causal: bool,
-    work_metadata_ptrs: Tensor,
-    work_info_set: Tensor,
-    work_indptr: Tensor,
-    reduce_indptr: Tensor,
-    reduce_final_map: Tensor,
-    reduce_partial_map: Tensor,
-    page_size: int = 1,
-    kv_granularity: int = 16,
-    max_seqlen_qo: int = -1,
-    uni_seqlen_qo: int = -1,
-    fast_mode: bool = True,
-    topk: int = -1,
-    max_split_per_batch: int = -1,
-    intra_batch_mode: bool = False,
-    dtype_q: torch.dtype | None = None,
-    dtype_kv: torch.dtype | None = None,
-    is_cp_round_robin: bool = False,
-) -> None:
-    """Writes nothing: `mla_decode_fwd` reads the lengths that it is given."""
-    refuse(num_heads_k=num_heads_k != 1, topk=topk != -1, is_cp_round_robin=is_cp_round_robin)
-    _planned[work_metadata_ptrs] = bool(is_causal)
-
 
 def _cache(kv_buffer: Tensor, page_size: int, kv_scale: Tensor | None) -> KVCache:
-    expect_axes("kv_buffer", kv_buffer, "pages", "page_size", "1", "width")
-    if kv_buffer.shape[1:3] != (page_size, 1):
-        raise ValueError(
-            f"kv_buffer has shape {tuple(kv_buffer.shape)}; expected [pages, {page_size}, 1, width], "
-            f"since page_size is {page_size}."
+    packed = kv_buffer.dtype in BYTES
+    if packed and page_size != 1:
+        raise NotImplementedError(
+            f"kv_buffer holds bytes, with a page_size of {page_size}. aiter's pages of bytes are planar (all "
+            "values, all scales, all rotary parts), and no mixed-mla kernel reads that order. "
+            "Use a 16-bit cache, or an fp8 one with one scale."
         )
-    if (kv_buffer.dtype in FP8_QUERIES) != (kv_scale is not None):
-        raise ValueError(
-            f"kv_buffer has dtype {kv_buffer.dtype}: kv_scale goes with an fp8 one, always and only."
-        )
-    if kv_buffer.dtype != torch.uint8:
-        return KVCache(kv_buffer[:, :, 0], scales=kv_scale)
-    refuse(page_size=page_size != 1)  # aiter's larger pages of 656-byte tokens are planar, unlike fp8_block
-    return KVCache(kv_buffer[:, :, 0], "fp8_block")
+    refuse_fnuz_bytes("kv_buffer", kv_buffer, dtypes.fp8)
+    shape = "pages", "page_size", 1, BLOCK_TOKEN if packed else WIDTH
+    expect("kv_buffer", kv_buffer, shape, HALVES + FP8 + BYTES)
+    if kv_buffer.shape[1] != page_size:
+        raise ValueError(f"page_size is {page_size}, but kv_buffer has pages of {kv_buffer.shape[1]}.")
+    scale = fp8_scale("kv_scale", kv_scale, "kv_buffer", kv_buffer)
+    return KVCache(kv_buffer[:, :, 0], "fp8_block" if packed else None, scales=scale)
 
 
 def mla_decode_fwd(
@@ -115,6 +61,7 @@ def mla_decode_fwd(
     """Fills `o`. Returns it as the one split's partials, and the LSE if that is asked for.
 
     `kv_indptr` counts pages. A request's last page has `kv_last_page_lens` tokens, or a whole page if less.
+    As in aiter, `q_scale` and `kv_scale` are read only for a tensor in fp8.
     """
     refuse(
         nhead_kv=nhead_kv != 1,
@@ -124,8 +71,11 @@ def mla_decode_fwd(
         cp_world_size=cp_world_size != 1,
         cp_rank=cp_rank != 0,
     )
-    if work_meta_data is not None and max_seqlen_q > 1 and _planned.get(work_meta_data, causal) != causal:
-        raise ValueError(f"causal is {causal}, but work_meta_data was made with is_causal={not causal}.")
+    if work_meta_data is not None:
+        _plans.check(work_meta_data, causal, max_seqlen_q)
+    expect("q", q, ("queries", "heads", WIDTH))
+    expect("o", o, (*q.shape[:2], LATENT))
+    q_scale = fp8_scale("q_scale", q_scale, "q", q)
     cache = _cache(kv_buffer, page_size, kv_scale)
     layout = PageList(
         kv_indptr, kv_indices, None if page_size == 1 else kv_last_page_lens.clamp(max=page_size)

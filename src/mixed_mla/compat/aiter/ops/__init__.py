@@ -1,0 +1,1 @@
+"""Named as in aiter."""
