@@ -24,6 +24,12 @@ def reason_of(failure: BaseException) -> str:
     return f"{type(failure).__name__}: {failure}".strip()
 
 
+def backend_for(problem: Problem, backend: str | None) -> str | None:
+    """The one that was asked for, or else the one that decode picks."""
+    verdicts = dispatch.verdicts(problem.q.device, spec_of(problem.q, problem.cache, problem.layout), backend)
+    return next((name for name, reason in verdicts if reason is None), backend)
+
+
 class Runner:
     """One run on one device. Cases that have the same bytes share a floor."""
 
@@ -46,8 +52,7 @@ class Runner:
         result.floor_us = self.floor_us(result.case.bytes)  # first, so that its buffer is free again
         problem = result.case.problem(self.device)
         q, kv, layout, scale = problem.q, problem.cache, problem.layout, problem.softmax_scale
-        verdicts = dispatch.verdicts(self.device, spec_of(q, kv, layout), backend)
-        result.backend = next((name for name, reason in verdicts if reason is None), backend)
+        result.backend = backend_for(problem, backend)
 
         def call() -> torch.Tensor:
             return api.decode(q, kv, layout, softmax_scale=scale, backend=backend)

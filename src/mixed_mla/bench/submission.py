@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +16,7 @@ import torch
 
 from .. import compat
 from ..compat import gpumode
-from . import timing
+from . import streams, timing
 from .cases import Shape
 from .runner import judge
 from .task import HEADS, Task
@@ -39,14 +40,26 @@ class Entry:
         return self.error is not None and judge(self.error) is None and not self.lost_tokens
 
 
+def _folders(path: Path) -> list[str]:
+    """Where the files beside it lie: beside a link, then beside what that leads to."""
+    return [str(path.parent), str(path.resolve().parent)]
+
+
+def _is_other_module(spec: ModuleSpec | None, path: Path) -> bool:
+    """A bare folder has a spec too, but no origin."""
+    return spec is not None and spec.origin not in (None, str(path))
+
+
 def _load(path: Path) -> gpumode.Kernel:
-    task = sys.modules["task"] = ModuleType("task")
-    vars(task).update(input_t=gpumode.Data, output_t=torch.Tensor)
-    if importlib.util.find_spec("aiter") is None:
+    if not _is_other_module(PathFinder.find_spec("task", _folders(path)), path):
+        task = sys.modules["task"] = ModuleType("task")
+        vars(task).update(input_t=gpumode.Data, output_t=torch.Tensor)
+    if not _is_other_module(importlib.util.find_spec("aiter"), path):
         compat.install("aiter")
-    spec = importlib.util.spec_from_file_location("submission", path)
+    taken = _is_other_module(PathFinder.find_spec("submission", _folders(path)), path)
+    spec = importlib.util.spec_from_file_location("_submission" if taken else "submission", path)
     assert spec and spec.loader
-    module = sys.modules["submission"] = importlib.util.module_from_spec(spec)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module.custom_kernel
 
@@ -68,20 +81,27 @@ def _measure(kernel: gpumode.Kernel, shape: Shape, device: torch.device, backend
     return Entry(*shape, None, cache, query, error, accepted, lost, *times)
 
 
+def _where(failure: Exception, path: Path) -> str:
+    """The last line that ran of the file, or of one beside it."""
+    for frame in reversed(traceback.extract_tb(failure.__traceback__)):
+        file = Path(frame.filename)
+        if str(file.parent) in _folders(path):
+            return f" (line {frame.lineno})" if file == path else f" ({file.name}, line {frame.lineno})"
+    return ""
+
+
 def _work(
     path: Path, shapes: Sequence[Shape], device: torch.device, backend: str | None, pipe: Connection
 ) -> None:
+    sys.path[:0] = _folders(path)
     kernel = None
-    for shape in shapes:
-        try:
-            kernel = kernel or _load(path)
-            pipe.send(_measure(kernel, shape, device, backend))
-        except Exception as failure:
-            frames = [
-                frame for frame in traceback.extract_tb(failure.__traceback__) if frame.filename == str(path)
-            ]
-            where = f" (line {frames[-1].lineno})" if frames else ""
-            pipe.send(Entry(*shape, f"{type(failure).__name__}{where}: {failure}"))
+    with streams.forgiving():  # the file may print
+        for shape in shapes:
+            try:
+                kernel = kernel or _load(path)
+                pipe.send(_measure(kernel, shape, device, backend))
+            except Exception as failure:
+                pipe.send(Entry(*shape, f"{type(failure).__name__}{_where(failure, path)}: {failure}"))
 
 
 def run(

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import re
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from ..bench.results import Report
 from ..bench.runner import Runner
 from ..facts import MAX_COUNT, MAX_LENGTH, either
 from ..formats import FORMATS
-from . import machine, plot, submission, table
-from .terminal import UsageError, check_writable, say, track, write_json, writing
+from . import files, machine, plot, submission, table
+from .terminal import UsageError, say, track
 
 HELP = "check decode, then time it against a kernel that only reads the same bytes"
+
+REPORT_KEYS = {"device", "versions", "method", "results"}  # with --submission or without
 
 
 def _shape(text: str) -> Shape:
@@ -65,22 +68,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"also draw them, as {either(plot.SUFFIXES)}; needs matplotlib",
     )
+    files.add_force_option(parser)
 
 
-def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
-    """Finds before the run what would lose its results, and leaves the files as they were."""
-    if plot_path:
-        if plot_path.suffix.lower() not in plot.SUFFIXES:
-            raise UsageError(f"--plot is {plot_path}; expected a name that ends in {either(plot.SUFFIXES)}.")
-        if plot_path == json_path:
-            raise UsageError(f"--json and --plot both name {plot_path}; expected two files.")
-        try:
-            importlib.import_module("matplotlib.figure")
-        except ImportError:
-            raise UsageError("--plot needs matplotlib. Install it: pip install 'mixed-mla[plot]'") from None
-    for option, path in ("--json", json_path), ("--plot", plot_path):
-        if path:
-            check_writable(option, path)
+def _check_plot(path: Path, force: bool) -> None:
+    if path.suffix.lower() not in plot.SUFFIXES:
+        raise UsageError(f"--plot is {path}; expected a name that ends in {either(plot.SUFFIXES)}.")
+    try:
+        importlib.import_module("matplotlib.figure")
+    except ImportError:
+        raise UsageError("--plot needs matplotlib. Install it: pip install 'mixed-mla[plot]'") from None
+    files.check_output("--plot", path, "marked as a plot of `mixed-mla bench`", plot.is_ours, force)
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -96,11 +94,13 @@ def _check_options(arguments: argparse.Namespace) -> None:
         for option, given in others.items():
             if given:
                 raise UsageError(f"{option} does not go with --submission.")
-        if path.suffix != ".py" or not path.is_file():
+        if path.suffix != ".py" or not os.path.isfile(path):
             raise UsageError(f"--submission is {path}; expected a Python file.")
-        if arguments.json and arguments.json.resolve() == path.resolve():
-            raise UsageError(f"--json and --submission both name {path}; expected two files.")
-    _check_outputs(arguments.json, arguments.plot)
+    files.check_distinct({"--json": arguments.json, "--plot": arguments.plot, "--submission": path})
+    if arguments.plot:
+        _check_plot(arguments.plot, arguments.force)
+    if arguments.json:
+        files.check_json(arguments.json, "bench", REPORT_KEYS, arguments.force)
 
 
 def _run_suite(arguments: argparse.Namespace, shapes: list[Shape], device: torch.device) -> Report:
@@ -130,14 +130,14 @@ def run(arguments: argparse.Namespace) -> int:
     )
 
     if arguments.submission:
-        passed, record = submission.run(arguments.submission, shapes, device, arguments.backend)
-    else:
-        report = _run_suite(arguments, shapes, device)
+        passed = submission.run(arguments.submission, shapes, device, arguments.backend, arguments.json)
+        return 0 if passed else 1
+    report = _run_suite(arguments, shapes, device)
+    try:  # the files first: a pager can hold the table up for good
+        if arguments.json:
+            files.write_json(arguments.json, report.as_json())
+        if arguments.plot:
+            files.write("--plot", arguments.plot, plot.draw(report, arguments.plot.suffix.lower()))
+    finally:
         table.show(report)
-        passed, record = not any(result.failure for result in report.results), report.as_json()
-    if arguments.json:
-        write_json(arguments.json, record)
-    if arguments.plot:
-        with writing("--plot", arguments.plot):
-            plot.save(report, arguments.plot)
-    return 0 if passed else 1
+    return 1 if any(result.failure for result in report.results) else 0

@@ -1,6 +1,8 @@
 """`mixed-mla check`."""
 
 import argparse
+from collections import defaultdict
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
@@ -8,13 +10,13 @@ import torch
 from rich.text import Text
 
 from .. import api
-from ..bench.runner import FAILURES, judge, reason_of
+from ..bench.runner import FAILURES, backend_for, judge, reason_of
 from ..formats import FORMATS, WIDTH
 from ..testing import TOLERANCE, make_problem, relative_error
 from . import machine
 from .terminal import new_table, say, track
 
-HELP = "test every format and layout against the float64 reference"
+HELP = "test one back end, in every format and layout, against the float64 reference"
 
 LENGTHS = (0, 1, 63, 65, 300, 2500)  # nothing, either side of a tile, and enough to split
 # Each layout gets another number of query rows, since kernels are shaped by it.
@@ -41,11 +43,12 @@ def _quantize_error(format: str, device: torch.device, backend: str | None) -> f
     return relative_error(api.dequantize(cache, dtype=torch.float32, backend=backend).cpu(), want)
 
 
-def _error(format: str, test: str, device: torch.device, backend: str | None) -> float:
-    if test == "quantize":
-        return _quantize_error(format, device, backend)
-    problem = make_problem(format, LENGTHS, layout=test, device=device, **LAYOUTS[test])
-    return problem.error(problem.decode(backend=backend))
+def _coverage(tested: dict[str | None, list[str]]) -> Iterator[str]:
+    """From the cases that each back end decoded."""
+    names = sorted(filter(None, tested), key=lambda name: -len(tested[name]))
+    for name in names:
+        cases = "" if name == names[0] else f", in its place, for {', '.join(tested[name])}"
+        yield f"Tested the {name} back end{cases}."
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -56,9 +59,15 @@ def run(arguments: argparse.Namespace) -> int:
     say(f"Relative L2 error against float64, on {machine.name_of(device)}", "", style="bold")
 
     cells, failures = {}, []
+    tested: dict[str | None, list[str]] = defaultdict(list)  # decode may pick another where one declines
     for format, test in track(list(product(FORMATS, TESTS)), " ".join):
         try:
-            error = _error(format, test, device, backend)
+            if test == "quantize":
+                error = _quantize_error(format, device, backend)
+            else:
+                problem = make_problem(format, LENGTHS, layout=test, device=device, **LAYOUTS[test])
+                tested[backend_for(problem, backend)].append(f"{format} {test}")
+                error = problem.error(problem.decode(backend=backend))
             failure = judge(error)
         except FAILURES as raised:
             failure = reason_of(raised)
@@ -69,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
     table = new_table(["format"], TESTS)
     for format in FORMATS:
         table.add_row(format, *(cells[format, test] for test in TESTS))
-    say(table, "")
+    say(table, "", *_coverage(tested))
     if failures:
         say(*failures, f"{len(failures)} of {len(cells)} checks failed.", style="red")
         return 1

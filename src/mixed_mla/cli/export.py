@@ -2,12 +2,14 @@
 
 import argparse
 import ast
+import hashlib
 import textwrap
 from pathlib import Path
 
 from .. import __version__
 from ..compat.gpumode import TASK_FORMATS
-from .terminal import say, writing
+from . import files
+from .terminal import say
 
 HELP = "write a one-file submission for the GPU MODE amd-mixed-mla leaderboard"
 
@@ -20,6 +22,13 @@ HEADER = """\
 Written by `mixed-mla export` from mixed-mla {version} (MIT licence). `custom_kernel` is at the end.
 \"\"\"
 """
+SEAL = b"\n\n# `mixed-mla export` replaces this file only while the SHA-256 of all before this note is\n# "
+# The SHA-256 of each file that was exported without a seal, by version 0.1.0.
+UNSEALED = {
+    "160babc1d79f4fdb19b5ce184145145628293cdd2a251006ec09d45690a5c1ba",  # bf16
+    "cceded7dfabf7459482e4d234f6f9605dfd7f306ef6a217cf1e033a4bbc0af24",  # fp8
+    "68cfc4a91f9f0fee07527eea8172ab87e3667b0ac69108c9e6bcf3a93bb18f49",  # mxfp4
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="default: submission.py",
     )
+    files.add_force_option(parser)
 
 
 def _gather(name: str, imports: set[str], bodies: dict[str, str]) -> None:
@@ -61,8 +71,17 @@ def source(format: str) -> str:
     return "\n\n\n".join([head, *bodies.values()]) + "\n"
 
 
+def _sealed(body: bytes) -> bytes:
+    return body + SEAL + f"{hashlib.sha256(body).hexdigest()}\n".encode()
+
+
+def _unedited(content: bytes) -> bool:
+    """Whether an export of any version wrote exactly this."""
+    return content == _sealed(content.rpartition(SEAL)[0]) or hashlib.sha256(content).hexdigest() in UNSEALED
+
+
 def run(arguments: argparse.Namespace) -> int:
-    with writing("--output", arguments.output):
-        arguments.output.write_text(source(arguments.format), encoding="utf-8")
+    files.check_output("--output", arguments.output, "an unedited export", _unedited, arguments.force)
+    files.write("--output", arguments.output, _sealed(source(arguments.format).encode()))
     say(f"Wrote {arguments.output}, which reads the {arguments.format} cache.")
     return 0

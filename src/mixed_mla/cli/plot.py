@@ -1,12 +1,13 @@
 """A benchmark's report as a picture: for each case and format, its time and its share of the floor."""
 
-from pathlib import Path
+import io
 from typing import Any
 
 from ..bench.results import Report, Result
 from .table import heading
 
 SUFFIXES = (".png", ".svg", ".pdf")
+TITLE = "A plot by mixed-mla bench"  # in the metadata, which all three types of file keep as plain text
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {
     "bf16": "#0072B2",
@@ -103,7 +104,11 @@ def _legend(figure: Any, report: Report) -> None:
     )
 
 
-def save(report: Report, path: Path) -> None:
+def is_ours(content: bytes) -> bool:
+    return TITLE.encode() in content
+
+
+def draw(report: Report, suffix: str) -> bytes:
     from matplotlib.figure import Figure
 
     bars, middles = _place(report)
@@ -123,4 +128,8 @@ def save(report: Report, path: Path) -> None:
     figure.suptitle(f"MLA decode on {report.device}", x=0.01, ha="left", size=14, weight="bold", color=INK)
     times.set_title(heading(report), loc="left", size=9, color=FAINT)
     _legend(figure, report)
-    figure.savefig(path, dpi=150, bbox_inches="tight", pad_inches=0.15)
+    file = io.BytesIO()
+    figure.savefig(
+        file, format=suffix[1:], metadata={"Title": TITLE}, dpi=150, bbox_inches="tight", pad_inches=0.15
+    )
+    return file.getvalue()

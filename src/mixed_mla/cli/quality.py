@@ -1,6 +1,7 @@
 """`mixed-mla quality`."""
 
 import argparse
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ import torch
 
 from ..facts import either
 from ..formats import FORMATS
-from . import machine
-from .terminal import UsageError, check_writable, new_table, say, track, write_json
+from . import files, machine
+from .terminal import UsageError, new_table, say, track
 
 HELP = "measure what each cache format costs a model, against a bf16 cache"
 
 DEFAULT_FORMATS = ("fp8", "fp8_block", "mxfp4")
 SHORTEST = 64  # tokens in a window
+REPORT_KEYS = {"model", "mla", "tokens", "window", "results"}
 
 
 def _count(text: str) -> int:
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"any of {either(FORMATS)} (default: {' '.join(DEFAULT_FORMATS)})",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
+    files.add_force_option(parser)
 
 
 def _text(path: Path | None) -> str:
@@ -78,11 +81,26 @@ def _load(name: str) -> tuple[Any, Any]:
         raise UsageError(f"MODEL {name} did not load: {error}") from None
 
 
+def _show(record: Mapping[str, Any], results: Sequence[Any]) -> None:
+    table = new_table(["format", "rotated"], ["bytes", "attention error", "KL", "top-1", "perplexity"])
+    for x in results:
+        figures = f"{x.attention_error:.1%}", f"{x.kl:.4f}", f"{x.top1:.1%}", f"{x.perplexity:.2f}"
+        table.add_row(x.format, "yes" if x.rotate else "no", f"{FORMATS[x.format].stored_bytes:,}", *figures)
+    say("{model}: {tokens:,} tokens scored, in windows of {window}".format_map(record), "", style="bold")
+    say(table, "")
+    say(
+        "bytes: of a token in a layer. attention error: relative L2 in a layer's output, on average.",
+        "KL: nats a token from the bf16 cache's predictions. top-1: how often its first choice is kept.",
+        style="dim",
+    )
+    if not record["mla"]:
+        say("This is no MLA model: its keys and values were packed into 576-wide tokens.", style="yellow")
+
+
 def run(arguments: argparse.Namespace) -> int:
+    files.check_distinct({"--json": arguments.json, "--text": arguments.text})
     if arguments.json:
-        if arguments.text and arguments.json.resolve() == arguments.text.resolve():
-            raise UsageError(f"--json and --text both name {arguments.text}; expected two files.")
-        check_writable("--json", arguments.json)
+        files.check_json(arguments.json, "quality", REPORT_KEYS, arguments.force)
     text = _text(arguments.text)
     model, tokenizer = _load(arguments.model)
     from ..quality.measure import PROMPT, Form, has_latents, measure
@@ -100,27 +118,16 @@ def run(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(f"MODEL {arguments.model} cannot be measured: {error}") from None
 
-    scored = sum(len(window) - PROMPT - 1 for window in windows)
-    table = new_table(["format", "rotated"], ["bytes", "attention error", "KL", "top-1", "perplexity"])
-    for x in results:
-        figures = f"{x.attention_error:.1%}", f"{x.kl:.4f}", f"{x.top1:.1%}", f"{x.perplexity:.2f}"
-        table.add_row(x.format, "yes" if x.rotate else "no", f"{FORMATS[x.format].stored_bytes:,}", *figures)
-    say(f"{arguments.model}: {scored:,} tokens scored, in windows of {arguments.window}", "", style="bold")
-    say(table, "")
-    say(
-        "bytes: of a token in a layer. attention error: relative L2 in a layer's output, on average.",
-        "KL: nats a token from the bf16 cache's predictions. top-1: how often its first choice is kept.",
-        style="dim",
-    )
-    if not has_latents(model):
-        say("This is no MLA model: its keys and values were packed into 576-wide tokens.", style="yellow")
-    if arguments.json:
-        record = {
-            "model": arguments.model,
-            "mla": has_latents(model),
-            "tokens": scored,
-            "window": arguments.window,
-            "results": [*map(asdict, results)],
-        }
-        write_json(arguments.json, record)
+    record = {
+        "model": arguments.model,
+        "mla": has_latents(model),
+        "tokens": sum(len(window) - PROMPT - 1 for window in windows),
+        "window": arguments.window,
+        "results": [*map(asdict, results)],
+    }
+    try:
+        if arguments.json:
+            files.write_json(arguments.json, record)
+    finally:
+        _show(record, results)
     return 0

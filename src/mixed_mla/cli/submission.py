@@ -14,7 +14,7 @@ from ..bench.cases import Shape
 from ..bench.results import json_error
 from ..bench.submission import Entry
 from ..testing import TOLERANCE
-from . import machine
+from . import files, machine
 from .terminal import new_table, say, track
 
 NOTES = (
@@ -40,12 +40,7 @@ def _cells(entry: Entry) -> list[str]:
     ]
 
 
-def run(
-    path: Path, shapes: Sequence[Shape], device: torch.device, backend: str | None
-) -> tuple[bool, dict[str, Any]]:
-    """Prints the table. Returns whether the file is right on every shape, and the JSON."""
-    with closing(submission.run(path, shapes, device, backend)) as coming:
-        entries = [next(coming) for _ in track(shapes, lambda shape: f"{shape[0]} x {shape[1]}")]
+def _show(path: Path, entries: Sequence[Entry], device: torch.device) -> None:
     table = new_table(
         ["batch x length", "cache", "query"], ["error", "leaderboard", "tokens", "µs", "ours, µs"]
     )
@@ -61,10 +56,26 @@ def run(
     say(f"µs: {timing.method(device)}.", *NOTES, style="dim")
     say(*(f"{x.batch} x {x.length} failed: {x.failure}" for x in entries if x.failure), style="red")
 
-    records = [asdict(x) | {"error": json_error(x.error), "right": x.right} for x in entries]
-    facts = {
+
+def _record(path: Path, entries: Sequence[Entry], device: torch.device) -> dict[str, Any]:
+    return {
+        "submission": str(path),
         "device": machine.name_of(device),
         "versions": machine.versions(),
         "method": timing.method(device),
+        "results": [asdict(x) | {"error": json_error(x.error), "right": x.right} for x in entries],
     }
-    return all(entry.right for entry in entries), {"submission": str(path), **facts, "results": records}
+
+
+def run(
+    path: Path, shapes: Sequence[Shape], device: torch.device, backend: str | None, json_path: Path | None
+) -> bool:
+    """Whether the file is right on every shape."""
+    with closing(submission.run(path, shapes, device, backend)) as coming:
+        entries = [next(coming) for _ in track(shapes, lambda shape: f"{shape[0]} x {shape[1]}")]
+    try:
+        if json_path:
+            files.write_json(json_path, _record(path, entries, device))
+    finally:
+        _show(path, entries, device)
+    return all(entry.right for entry in entries)

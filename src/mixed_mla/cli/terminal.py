@@ -1,9 +1,6 @@
 """What the commands' output has in common. Results go to stdout; progress and errors to stderr."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
 from typing import TypeVar
 
 from rich import box
@@ -18,28 +15,6 @@ WIDTH = 100  # holds the widest table: in fewer columns rich would cut figures s
 
 class UsageError(Exception):
     """The command cannot run as asked. The message names the option."""
-
-
-@contextmanager
-def writing(option: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"{option} cannot write {path}: {error.strerror or error}.") from None
-
-
-def check_writable(option: str, path: Path) -> None:
-    """Leaves the file as it was."""
-    with writing(option, path):
-        existed = path.is_symlink() or path.exists()
-        path.open("ab").close()
-        if not existed:
-            path.unlink()
-
-
-def write_json(path: Path, record: object) -> None:
-    with writing("--json", path):
-        path.write_text(json.dumps(record, indent=2) + "\n")
 
 
 def say(*texts: str | Table, style: str | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,35 +12,11 @@ import torch
 
 import mixed_mla
 from mixed_mla import api, dispatch, formats, testing
-from mixed_mla.bench import cases, floor, peers, timing
+from mixed_mla.bench import cases, floor, peers
 from mixed_mla.bench.results import Result
-from mixed_mla.cli import check, machine, main
+from mixed_mla.cli import check
 
 TINY = ("--shapes", "2x70", "3x33")
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(timing, "CPU_REPEATS", 1)
-    monkeypatch.setattr(timing, "CPU_FLUSH_BYTES", 1 << 10)
-    monkeypatch.setattr(cases, "CPU_SHRINK", 32)
-    monkeypatch.setattr(check, "LENGTHS", (0, 1, 70))
-    for variable in "COLUMNS", "FORCE_COLOR", "TTY_COMPATIBLE":
-        monkeypatch.delenv(variable, raising=False)
-
-
-@pytest.fixture
-def command(capsys):
-    """Runs the command, and returns its status, stdout and stderr."""
-
-    def run(*arguments):
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -52,16 +29,6 @@ def bench(command, tmp_path):
         return status, out, json.loads(text, parse_constant=pytest.fail)
 
     return run
-
-
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(machine, "gpu", lambda: None)
-
-
-@pytest.fixture
-def no_measuring(monkeypatch):
-    monkeypatch.setattr(timing, "microseconds", lambda *_, **__: pytest.fail("something was timed"))
 
 
 def spoil_fp8(monkeypatch, spoil):
@@ -98,6 +65,22 @@ def test_check_covers_every_format_and_layout(command):
     status, out, _ = command("check")
     assert status == 0, out
     assert {*formats.FORMATS, *testing.LAYOUTS, "passed:"} <= set(out.split())
+
+
+@pytest.mark.parametrize("options", [[], ["--backend", "cpu"]])
+def test_check_names_the_back_end_that_it_tested(command, no_gpu, options):
+    assert re.findall("Tested .*", command("check", *options)[1]) == ["Tested the cpu back end."]
+
+
+def test_check_names_the_cases_that_decode_gave_to_another_back_end(command, monkeypatch, no_gpu):
+    def pick(problem, backend):
+        return "triton" if (problem.cache.format, problem.q.shape[-2]) == ("bf16", 16) else "hopper"
+
+    monkeypatch.setattr(check, "backend_for", pick)
+    assert re.findall("Tested .*", command("check")[1]) == [
+        "Tested the hopper back end.",
+        "Tested the triton back end, in its place, for bf16 ragged, bf16 page_list.",
+    ]
 
 
 @pytest.mark.parametrize("spoil", [lambda out: out * 1.02, out_of_memory])
@@ -247,6 +230,10 @@ def test_a_plot_without_matplotlib_is_refused_at_once(command, monkeypatch, tmp_
         ("bench --json old.json --plot missing/plot.png", "--plot"),
         ("bench --plot plot.txt", "--plot"),
         ("bench --plot plot.png --json plot.png", "--plot"),
+        ("bench --plot plot.png --json other/../plot.png --force", "both name"),
+        ("bench --json old.json", "--force"),
+        ("quality model --json old.json", "--force"),
+        ("quality model --json old.json --text ./old.json --force", "both name"),
     ],
 )
 def test_a_bad_argument_is_named_and_nothing_is_touched(

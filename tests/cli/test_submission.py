@@ -1,6 +1,9 @@
 """`mixed-mla bench --submission`, on files that are right, wrong and broken."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -29,6 +32,14 @@ def custom_kernel(data: input_t) -> output_t:
     mla_decode_fwd(q, values[:, None], out, qo_indptr, kv_indptr, slots, None, 1,
                    q_scale=q_scale, kv_scale=scale)
     return out
+"""
+PLAIN = """
+def custom_kernel(data):
+    q, kv_data, _, _, config = data
+    keys = kv_data["bf16"].view(len(q), -1, 576).float()
+    if len(q) == 3:
+        from utils import missing
+    return ((q.float() @ keys.mT * config["sm_scale"]).softmax(-1) @ keys[..., :512]).bfloat16()
 """
 
 
@@ -61,6 +72,49 @@ def test_a_lost_token_an_exception_and_a_crash_are_each_reported(bench):
     assert (lossy["accepted"], lossy["lost_tokens"], lossy["right"]) == (True, 1, False)
     assert raised["failure"] == "KeyError (line 12): 'no plan'"
     assert "status 7" in crashed["failure"] and after["failure"]
+
+
+def test_the_files_beside_it_can_be_imported_and_an_error_in_one_is_located(bench, tmp_path):
+    beside = {
+        "task.py": "class TestSpec: ...",
+        "utils.py": "",
+        "reference.py": PLAIN,
+        "submission.py": "from reference import custom_kernel",
+    }
+    for name, text in beside.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "aiter").mkdir()  # a bare folder is not the package
+    entry = "from task import TestSpec\nfrom aiter import dtypes\nfrom submission import custom_kernel"
+    _, _, (right, raised) = bench(entry, "1x20", "3x9")
+    assert right["right"], right
+    assert raised["failure"].startswith("ImportError (reference.py, line 6): cannot import name 'missing'")
+
+
+def test_a_file_that_prints_is_judged_and_its_json_kept_with_no_reader_and_only_ascii(tmp_path):
+    noise = "import sys\nfor file in sys.stdout, sys.stderr: print('\\u2713' * 9999, file=file)\n"
+    (tmp_path / "entry.py").write_text(noise + PLAIN)
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = ["bench", "--shapes", "1x20", "--submission", "entry.py", "--json", "report.json"]
+    with open(writer, "wb") as pipe:
+        status = subprocess.call(
+            [sys.executable, "-m", "mixed_mla", *words],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONIOENCODING": "ascii"},
+            stdout=pipe,
+            stderr=pipe,
+        )
+    (result,) = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert (status, result["failure"], result["right"]) == (0, None, True)
+
+
+def test_json_cannot_be_forced_onto_the_submission(command, tmp_path):
+    entry, link = tmp_path / "entry.py", tmp_path / "report.json"
+    entry.write_text(PLAIN)
+    link.symlink_to(entry)
+    status, _, error = command("bench", "--submission", entry, "--json", link, "--force")
+    assert (status, entry.read_text()) == (2, PLAIN)
+    assert "--json and --submission both name" in error
 
 
 @pytest.mark.parametrize("options", [["--suite", "serving"], ["--formats", "fp8"], []])
