@@ -13,7 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from ..formats import LATENT, ROTARY
-from ..integrations.transformers.cache import LatentLayer, Step
+from ..integrations.transformers.latents import Latents
+from ..integrations.transformers.step import Step
 
 FAMILIES = ("llama", "qwen2")  # whose attention is plain and causal
 
@@ -31,7 +32,7 @@ def obstacle(config: Any) -> str | None:
 
 def enable(model: Any, format: str, rotate: bool) -> None:
     """The model's own cache still grows, but only its newest tokens are read from it."""
-    layers: dict[int, LatentLayer] = defaultdict(lambda: LatentLayer(format, rotate))
+    layers: dict[int, Latents] = defaultdict(lambda: Latents(format, rotate))
 
     def attend(
         module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, scaling: float, **__: Any
@@ -39,7 +40,7 @@ def enable(model: Any, format: str, rotate: bool) -> None:
         (_batch, heads, count, width), kv_heads = q.shape, k.shape[1]
         layer, step, is_prompt = layers[module.layer_idx], Step(), count == k.shape[2]
         if is_prompt:
-            layer.reset()
+            layer.clear()
         values, keys = (x[:, :, -count:].transpose(1, 2).flatten(2) for x in (v, k))
         layer.append(torch.cat([values, keys[..., width:]], -1), keys[..., :width], step)
         if is_prompt:

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..integrations import transformers as integration
-from ..integrations.transformers import attention
-from ..integrations.transformers.cache import MAX_QUERIES, cache_name, parameters_of
+from ..integrations.transformers import stock
+from ..integrations.transformers.cache import MAX_QUERIES
 from . import factored
 
 PROMPT = 32  # tokens at the start of a window that take the model's own attention, and are not scored
@@ -35,7 +35,7 @@ class Quality:
 
 
 def has_latents(model: Any) -> bool:
-    return bool(attention.find(model))
+    return bool(stock.find(model, stock.BODIES))
 
 
 @torch.no_grad()
@@ -45,10 +45,8 @@ def _predict(model: Any, form: Form, window: Tensor) -> tuple[Tensor, Tensor]:
         integration.enable(model, form.format, rotate=form.rotate)
     else:
         factored.enable(model, *form)
-    cached, logits = (
-        {cache_name(parameters_of(model)): DynamicCache(config=model.config), "use_cache": True},
-        [],
-    )
+    name = stock.cache_name(stock.parameters_of(type(model.base_model)))
+    cached, logits = {name: DynamicCache(config=model.config), "use_cache": True}, []
     model(window[None, :PROMPT], **cached)
     outputs: dict[Any, list[Tensor]] = defaultdict(list)
     with ExitStack() as hooks:

@@ -1,199 +1,210 @@
-"""One layer's latents, in one of our formats."""
+"""`Latents` as a layer of transformers' `DynamicCache`."""
 
-import inspect
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
-from transformers import CacheLayerMixin
+from transformers import Cache, CacheLayerMixin, DynamicLayer
 
-from ... import api
 from ...cache import KVCache
-from ...facts import either
-from ...formats import FORMATS, LATENT, ROTARY, fp8_scale
-from ...layouts import Ragged
+from ...formats import FORMATS, LATENT, ROTARY, WIDTH
+from . import gradients, stock
+from .latents import Latents
+from .step import Step
 
 MAX_QUERIES = 16  # more new tokens than this are a prompt
-HEADROOM = 16  # fp8 saturates at so many times the prompt's largest value. A float loses little by that
-GROWTH, GRANULE = 1.25, 64  # of the room for each sequence
-CACHE_NAMES = ("cache", "past_key_values")  # of the models' argument, in newer and older transformers
 
 
-def parameters_of(model: Any) -> list[str]:
-    return list(inspect.signature(type(model.base_model).forward).parameters)[1:]
+class PassedBy(ValueError, RuntimeError):
+    """A decode step took the slow way round."""
 
 
-def cache_name(parameters: list[str]) -> str:
-    for name in CACHE_NAMES:
-        if name in parameters:
-            return name
-    raise RuntimeError(
-        f"This release of transformers is not supported: no argument is {either(CACHE_NAMES)}."
-    )
+def _check_parts(keys: Any, values: Any) -> None:
+    one, other = (tuple(x.shape) if isinstance(x, Tensor) else () for x in (keys, values))
+    are_paired = len(one) == len(other) == 4 and one[:3] == other[:3]
+    if not are_paired or one[1] != 1 or one[3] > LATENT or other[3] > ROTARY:
+        raise ValueError(
+            f"A cache layer's keys and values have shapes {one} and {other}; expected "
+            f"[batch, 1, tokens, width] each, at most {LATENT} and {ROTARY} wide."
+        )
 
 
-@cache
-def _hadamard(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """64 by 64 and orthogonal, with entries that every float holds exactly."""
-    with torch.inference_mode(False):
-        matrix = torch.ones(1, 1, device="cpu")
-        for _ in range(6):
-            matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]], device="cpu"))
-        # Signs from a fixed pattern keep a run of like values from adding up in one place.
-        signs = torch.tensor([[1 if pow(i + 1, 33, 67) == 1 else -1] for i in range(64)], device="cpu")
-        return (signs * matrix / 8).to(device, dtype)
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    alike = (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
+    return alike and torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 
-class Step:
-    """What the layers of one forward pass share."""
+class LatentLayer(Latents, CacheLayerMixin):
+    """`keys` and `values` lend out decoded copies. The next use encodes them again, if they were changed."""
 
-    def __init__(self, mask: Tensor | None = None, cache: Any = None) -> None:
-        self.mask, self.cache = mask, cache
-        self.padding: Tensor | None = None
-        self._made: dict[tuple[Any, ...], Any] = {}
-
-    def read_mask(self, length: int) -> None:
-        """Before decode: finds the tokens to pass over at the start of each sequence."""
-        if self.mask is None or self.padding is not None:
-            return
-        real = self.mask != 0 if isinstance(self.mask, Tensor) and self.mask.shape[1:] == (length,) else None
-        if real is None or (real[:, :-1] > real[:, 1:]).any():
-            raise ValueError(f"attention_mask must be [batch, {length}], with padding on the left alone.")
-        self.padding = (~real).sum(1)
-
-    def slots(self, batch: int, room: int, begin: int, end: int, device: torch.device) -> Tensor:
-        if (key := (batch, room, begin, end, device)) not in self._made:
-            self._made[key] = torch.arange(batch, device=device)[:, None] * room + torch.arange(
-                begin, end, device=device
-            )
-        return self._made[key]
-
-    def layout(self, batch: int, room: int, length: int, device: torch.device) -> Ragged:
-        if (key := (batch, room, length, device)) not in self._made:
-            padding = (
-                torch.zeros(batch, dtype=torch.int64, device=device)
-                if self.padding is None
-                else self.padding.to(device)
-            )
-            self._made[key] = Ragged(
-                torch.arange(batch + 1, device=device) * room + pad(padding, (0, 1)), length - padding
-            )
-        return self._made[key]
-
-
-class LatentLayer(CacheLayerMixin):
-    """Each sequence has a page of its own. Narrower latents are padded with zeros."""
-
-    is_sliding, is_croppable, supports_early_init = False, True, False
-    kv: KVCache
+    is_sliding, is_croppable = False, True
+    step: Step | None = None  # during a forward pass
+    _lent: list[Any] | None = None
 
     def __init__(self, format: str, rotate: bool) -> None:
-        super().__init__()
-        self.format, self.rotate, self.length = FORMATS[format], rotate, 0
+        Latents.__init__(self, format, rotate)
+        self.is_initialized = False
 
-    def _turn(self, values: Tensor, back: bool = False) -> Tensor:
-        if not self.rotate:
-            return values
-        matrix = _hadamard(values.dtype, values.device)
-        return (values.unflatten(-1, (-1, 64)) @ (matrix.T if back else matrix)).flatten(-2)
+    def _lend(self) -> list[Any]:
+        if self._lent is None:
+            with torch.inference_mode(False):  # which turns autograd on: a look must not drop the history
+                parts = self.read(self.length, torch.nan) if self.length else ()
+                copies = [gradients.barred(x[:, None].clone(), self.history) for x in parts]
+            self._lent = copies or [None, None]
+        return self._lent
 
-    def _widen(self, latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
-        parts = (
-            x if x.shape[-1] == n else pad(x, (0, n - x.shape[-1]))
-            for x, n in ((latent, LATENT), (rotary, ROTARY))
-        )
-        latent, rotary = (self._turn(x if x.stride(-1) == 1 else x.contiguous()) for x in parts)
-        return latent, rotary
+    @property
+    def keys(self) -> Tensor | None:
+        return self._lend()[0]
 
-    def _move(self, change: Callable[[Tensor], Tensor]) -> None:
-        """Applies a change of the batch or token axis to the values and their block scales."""
-        if self.is_initialized:
-            data, scales = self.kv.data, self.kv.scales
-            if scales is not None and self.format.scaling == "block":
-                scales = change(scales)
-            self.kv = KVCache(
-                change(data.view(torch.uint8)).view(data.dtype), self.format.name, scales=scales
-            )
+    @keys.setter
+    def keys(self, keys: Tensor | None) -> None:
+        self._lend()[0] = keys
+
+    @property
+    def values(self) -> Tensor | None:
+        return self._lend()[1]
+
+    @values.setter
+    def values(self, values: Tensor | None) -> None:
+        self._lend()[1] = values
+
+    def take_back(self) -> None:
+        """Ends a loan of `keys` and `values`."""
+        if self._lent is None:
+            return
+        if all(x is None or not x.numel() for x in self._lent):
+            self.clear()
+        else:
+            _check_parts(*self._lent)
+            latent, rotary = (x[:, 0] for x in self._lent)
+            if not (
+                self.length and all(map(_are_equal, (latent, rotary), self.read(self.length, torch.nan)))
+            ):
+                self.clear()
+                self.lazy_initialization(latent, rotary)
+                self.append(latent, rotary, Step())
+            with torch.inference_mode(False):
+                self.history = gradients.history(*self._lent)
+        self._lent = None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        scale = None
-        if self.format.scaling == "tensor":
-            peak = torch.maximum(key_states.abs().amax(), value_states.abs().amax()).float().reshape(1)
-            scale = fp8_scale(HEADROOM * peak, self.format.dtypes[0])
-        self.kv = KVCache.empty(
-            len(key_states), GRANULE, self.format.name, scale=scale, device=key_states.device
-        )
-        self.is_initialized = True
-
-    def append(self, latent: Tensor, rotary: Tensor, step: Step) -> None:
-        """`[batch, tokens, width]` each."""
-        latent, rotary = self._widen(latent.detach(), rotary.detach())
-        if not self.length:
-            self.lazy_initialization(latent, rotary)
-        (batch, room, _), end = self.kv.data.shape, self.length + latent.shape[1]
-        if len(latent) != batch:
-            raise ValueError(f"past_key_values holds {batch} sequences, and the input has {len(latent)}.")
-        if end > room:
-            more = -(-max(end, int(room * GROWTH)) // GRANULE) * GRANULE - room
-            self._move(lambda tensor: pad(tensor, (0, 0, 0, more)))
-            room += more
-        api.append(self.kv, (latent, rotary), step.slots(batch, room, self.length, end, latent.device))
-        self.length = end
-
-    def attend(self, q_latent: Tensor, q_rotary: Tensor, softmax_scale: float, step: Step) -> Tensor:
-        """`[batch, q_len, heads, width]` each, to the mix of latents for each row."""
-        dtype = q_latent.dtype if q_latent.dtype in self.format.queries else self.format.queries[0]
-        latent, rotary = self._widen(q_latent, q_rotary)
-        layout = step.layout(len(latent), self.kv.data.shape[1], self.length, latent.device)
-        out = api.decode((latent.to(dtype), rotary.to(dtype)), self.kv, layout, softmax_scale=softmax_scale)
-        return self._turn(out.to(q_latent.dtype), back=True)[..., : q_latent.shape[-1]]
+        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """For a prompt: takes `[batch, 1, tokens, width]`, and returns it after what was cached."""
-        before, step = self.length, Step()
+        self.take_back()
+        _check_parts(key_states, value_states)
+        before, history = self.length, self.history
         if before and key_states.shape[2] <= MAX_QUERIES:
-            raise RuntimeError(
-                "The model's own attention was given a decode step over mixed-mla's cache. Either disable() "
-                "came after the cache was filled, or this release of transformers is not supported."
+            raise PassedBy(
+                "The model's own attention, or another caller of the cache's update, was given a decode step "
+                "over mixed-mla's cache. Either disable() came after the cache was filled, or a self_attn or "
+                "its forward was replaced, or this release of transformers is not supported."
             )
-        self.append(key_states[:, 0], value_states[:, 0], step)
+        self.lazy_initialization(key_states, value_states)
+        self.append(key_states[:, 0], value_states[:, 0], self.step or Step(), is_read=False)
         if not before:
             return key_states, value_states
-        slots = step.slots(len(key_states), self.kv.data.shape[1], 0, before, key_states.device)
-        past = self._turn(api.dequantize(self.kv, slots, dtype=key_states.dtype), back=True)[:, None]
-        latent, rotary = (
-            past[..., : key_states.shape[-1]],
-            past[..., LATENT : LATENT + value_states.shape[-1]],
-        )
+        latent, rotary = (gradients.barred(x[:, None], history) for x in self.read(before))
         return torch.cat([latent, key_states], 2), torch.cat([rotary, value_states], 2)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.length + query_length, 0
+        return self.get_seq_length() + query_length, 0
 
     def get_seq_length(self) -> int:
-        return self.length
+        if self._lent is None:
+            return self.length
+        return 0 if (keys := self._lent[0]) is None or not keys.numel() else keys.shape[-2]
 
     def get_max_length(self) -> int:
         return -1
 
     def reset(self) -> None:
-        self.length = 0
+        self.clear()
+        self._lent, self.is_initialized = None, False
 
     def crop(self, tokens_to_remove: int) -> None:
-        """A positive count is the length to keep, as in transformers."""
+        """A positive count is the length to keep, as in transformers 5.17."""
+        self.take_back()
         kept = tokens_to_remove if tokens_to_remove > 0 else self.length + tokens_to_remove
         self.length = max(min(int(kept), self.length), 0)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._move(lambda tensor: tensor[beam_idx.to(tensor.device)])
+        self.take_back()
+        self.move(lambda tensor: tensor[beam_idx.to(tensor.device)])
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self._move(lambda tensor: tensor[indices])
+        self.take_back()
+        self.move(lambda tensor: tensor[indices])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._move(lambda tensor: tensor.repeat_interleave(repeats, 0))
+        self.take_back()
+        self.move(lambda tensor: tensor.repeat_interleave(repeats, 0))
+
+    def offload(self) -> None:
+        self.take_back()
+        self.move(Tensor.cpu)
+
+    def prefetch(self) -> None:
+        self.take_back()
+        self.move(lambda tensor: tensor.to(self.device))
+
+    def __copy__(self) -> "LatentLayer":
+        """Tokens are written in place, so a copy that shared them would be overwritten."""
+        self.take_back()
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self), step=None)
+        twin.move(Tensor.clone)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.take_back()
+        history = None if self.history is None else self.history.detach().requires_grad_()
+        return vars(self) | {"step": None, "history": history}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, format=FORMATS[state["format"].name])
+        if self.length and "history" not in state:  # saved when a layer had one fp8 scale and nothing else
+            data, scale = self.kv.data, self.kv.scales
+            self.device = data.device
+            if self.format.scaling == "tensor" and scale is not None:
+                self.scales = scale.repeat(len(data), 1, WIDTH)
+                self.kv = KVCache(data, self.format.name, scales=torch.ones_like(scale))
+
+
+def _is_usable(layer: Any) -> bool:
+    if type(layer) is LatentLayer:
+        return stock.stands_for_class(layer, "update", vars(layer).get("update"))
+    is_stock = type(layer) is DynamicLayer and stock.has_method_of(layer, DynamicLayer, "update")
+    return is_stock and not layer.get_seq_length()
+
+
+def adopt(cache: Any, count: int, format: str, rotate: bool) -> list[LatentLayer]:
+    """Gives our layers to an empty cache, such as `generate` makes. Returns them."""
+    if not isinstance(cache, Cache) or not stock.has_method_of(cache, Cache, "update"):
+        raise ValueError(
+            f"The cache (past_key_values) is a {type(cache).__name__} without the update of a DynamicCache. "
+            "Decode would not call the one that it has. Pass a DynamicCache, or call disable(model)."
+        )
+    if cache.layer_class_to_replicate is not None:
+        cache.layers += [cache.layer_class_to_replicate() for _ in range(len(cache.layers), count)]
+    if cache.offloading or not all(map(_is_usable, cache.layers)):
+        raise ValueError(
+            "The cache (past_key_values) must be None, an empty DynamicCache, or one filled after enable(), "
+            "with no offloading and no layers of another kind. Leave cache_implementation unset."
+        )
+    for index, layer in enumerate(cache.layers):
+        if type(layer) is LatentLayer and (layer.format.name, layer.rotate) == (format, rotate):
+            layer.take_back()
+        elif not layer.get_seq_length():
+            cache.layers[index] = LatentLayer(format, rotate)
+        else:
+            raise ValueError(
+                f"The cache (past_key_values) was filled under format={layer.format.name!r}, "
+                f"rotate={layer.rotate}, and the model now has format={format!r}, rotate={rotate}. "
+                "Start a new cache, or call enable() as before."
+            )
+    return cache.layers

@@ -1,39 +1,30 @@
-"""Hugging Face models over our cache, and `mixed-mla quality`."""
+"""Hugging Face models over our cache: `enable`, `disable` and `generate`."""
 
+import ast
 import copy
-import json
+import inspect
+import pickle
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from support import every_format
+from transformers_support import (
+    BOUNDS,
+    MODELS,
+    build,
+    count_decodes,
+    disable,
+    enable,
+    fill,
+    go_on,
+    lengths,
+    transformers,
+)
 
-from mixed_mla import api
-from mixed_mla.cli import main
 from mixed_mla.testing import relative_error
-
-transformers = pytest.importorskip("transformers")
-
-from mixed_mla.integrations.transformers import disable, enable  # noqa: E402
-
-SMALL = {"vocab_size": 97, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
-SMALL |= {"num_attention_heads": 4, "eos_token_id": None, "pad_token_id": 0, "initializer_range": 0.08}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
-YARN |= {"original_max_position_embeddings": 64}
-MODELS = {
-    "v2": ("DeepseekV2Config", {"q_lora_rank": None}),
-    "v2_yarn": ("DeepseekV2Config", {"rope_parameters": YARN, "max_position_embeddings": 2560}),
-    "v3_yarn": ("DeepseekV3Config", {"rope_parameters": YARN, "max_position_embeddings": 2560}),
-    "v3_narrow": ("DeepseekV3Config", {"kv_lora_rank": 96, "qk_rope_head_dim": 16, "rope_interleave": False}),
-}
-# Relative L2 in the logits. The first two are rounding alone.
-BOUNDS = {"bf16": 1e-2, "fp16": 2e-3, "fp8": 0.1, "fp8_fnuz": 0.1, "fp8_block": 0.1, "mxfp4": 0.4}
-
-
-def build(name="v3_yarn", **changes):
-    kind, options = MODELS[name]
-    options = SMALL | {"q_lora_rank": 32, "num_key_value_heads": 4, "first_k_dense_replace": 2} | options
-    config = getattr(transformers, kind)(**copy.deepcopy(options | changes))
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 def prompts(device, padding=(0, 7, 57)):
@@ -59,9 +50,7 @@ def error_against_stock(model, inputs, result):
 
 @pytest.fixture
 def decodes(monkeypatch):
-    calls, decode = [], api.decode
-    monkeypatch.setattr(api, "decode", lambda *a, **k: calls.append(a[1].format) or decode(*a, **k))
-    return calls
+    return count_decodes(monkeypatch)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -170,52 +159,70 @@ def test_what_it_cannot_honour_is_named(device):
         enable(model)
 
 
-def llama(**changes):
-    config = transformers.LlamaConfig(**SMALL | {"num_key_value_heads": 2, "head_dim": 64} | changes)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+@pytest.mark.parametrize("format", ["fp16", "fp8"])
+@pytest.mark.parametrize("chunk", [5, 20])
+def test_a_prompt_may_come_in_chunks_of_which_some_are_all_padding(device, format, chunk):
+    model, inputs = build().to(device.device), prompts(device, [0, 23])
+    result = generate(enable(model, format), inputs, prefill_chunk_size=chunk)
+    assert error_against_stock(model, inputs, result) < BOUNDS[format]
 
 
-@pytest.fixture
-def quality(tmp_path, capsys):
-    def run(model, *options):
-        from tokenizers import Tokenizer, models
-
-        letters = Tokenizer(models.BPE({chr(32 + i): i for i in range(97)}, []))
-        transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
-        model.save_pretrained(tmp_path)
-        assert main(["quality", str(tmp_path), "--json", str(tmp_path / "out"), *options]) == 0
-        return capsys.readouterr().out, json.loads((tmp_path / "out").read_text())
-
-    return run
+def test_an_assistant_may_have_our_cache_too(device):
+    model, inputs = build().to(device.device), prompts(device, [0])
+    want, assistant = generate(model, inputs).sequences, enable(copy.deepcopy(model), "mxfp4")
+    assert torch.equal(generate(enable(model, "fp16"), inputs, assistant_model=assistant).sequences, want)
 
 
-@pytest.mark.parametrize("make", [build, llama])
-def test_quality_ranks_the_formats_and_says_when_a_model_is_a_stand_in(quality, make):
-    text, report = quality(make(), "--tokens", "170", "--window", "100", "--formats", "fp16", "fp8", "mxfp4")
-    assert report["mla"] == (make is build) == ("no MLA model" not in text)
-    assert report["tokens"] == 170 - 2 * 33
-    bf16, fp16, fp8, _, mxfp4, _ = report["results"]
-    assert (bf16["kl"], bf16["top1"]) == (0, pytest.approx(1))
-    for figure in "kl", "attention_error":
-        assert 0 < fp16[figure] < fp8[figure] < mxfp4[figure]
+def test_continuous_batching_is_refused_by_name(device):
+    model, inputs = enable(build().to(device.device)), prompts(device, [0])
+    with pytest.raises(ValueError, match="generate_batch"):
+        model.generate_batch([[1, 2, 3]], max_new_tokens=2)
+    with pytest.raises(ValueError, match="cache_implementation='paged'"):
+        model.generate(inputs["input_ids"], max_new_tokens=2, cache_implementation="paged")
+    disable(model)
+    assert "init_continuous_batching" not in vars(model)
 
 
-def test_the_stand_in_computes_the_models_own_attention():
-    from mixed_mla.quality import measure
+@torch.no_grad()
+def test_the_body_alone_takes_its_arguments_as_before(device, decodes):
+    body, ids = build().model.to(device.device), prompts(device, [0])["input_ids"]
+    want, signature = body(ids).last_hidden_state[:, -1:], inspect.signature(body.forward)
+    assert inspect.signature(enable(body, "fp16").forward) == signature
+    _, cache = body.forward(ids[:, :-1], return_dict=False)
+    assert relative_error(body.forward(ids[:, -1:], None, None, cache)[0], want) < BOUNDS["fp16"]
+    assert decodes == ["fp16"] * 2
 
-    model, ids = llama(), torch.randint(97, (70,))
-    want = model(ids[None]).logits[0, measure.PROMPT :].log_softmax(-1).detach()
-    torch.testing.assert_close(
-        measure._predict(model, measure.Form("fp16", True), ids)[0], want, atol=5e-3, rtol=0
-    )
+
+@torch.no_grad()
+def test_a_pickled_model_keeps_its_format(device, decodes):
+    model = enable(build().to(device.device), "fp8")
+    twin = pickle.loads(pickle.dumps(model))
+    assert torch.equal(go_on(twin, fill(twin)), go_on(model, fill(model)))
+    assert decodes == ["fp8"] * 4
 
 
-def test_quality_refuses_a_model_that_does_not_fit_and_a_short_text(quality, tmp_path, capsys):
-    (tmp_path / "short.txt").write_text("too short")
-    for model, options, message in [
-        (llama(head_dim=128), [], "do not fit one token"),
-        (llama(), ["--text", str(tmp_path / "short.txt")], "--text has 9 tokens"),
-    ]:
-        with pytest.raises(SystemExit, match="2"):
-            quality(model, *options)
-        assert message in capsys.readouterr().err
+@pytest.mark.compiles
+@torch.no_grad()
+def test_a_step_compiles_to_one_graph_that_still_reads_the_mask(device):
+    model = enable(build(num_hidden_layers=1).to(device.device), "fp8")
+    mask, cache = device.put(torch.arange(22) >= torch.tensor([[0], [5]])), fill(model)
+    want = go_on(model, copy.deepcopy(cache), attention_mask=mask)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with pytest.raises(ValueError, match="padding on the left"):
+        go_on(compiled, cache, attention_mask=mask.flip(1))
+    assert lengths(cache) == [20]
+    assert relative_error(go_on(compiled, cache, attention_mask=mask), want) < 1e-5
+    assert lengths(cache) == [22]
+
+
+@torch.no_grad()
+def test_the_example_prints_the_tokens_that_the_stock_model_prefers(capsys, monkeypatch, decodes):
+    monkeypatch.setattr(sys, "argv", ["generate.py"])
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"))
+    model, printed = names["model"].float(), torch.tensor(ast.literal_eval(capsys.readouterr().out))
+    assert len(printed) == 20 + 16 and torch.equal(printed[:20], names["ids"][0])
+    assert decodes == ["fp8"] * 2 * 15
+    disable(model)
+    logits = model(printed[None, :-1].to(model.device)).logits[0, 19:].cpu()
+    regret = logits.amax(1) - logits[range(16), printed[20:]]
+    assert regret.max() < BOUNDS["fp8"] * logits.std()  # rounding may break a near tie

@@ -1,0 +1,82 @@
+"""The forward pass of a model's body: it brings our cache, and leaves it as it was if the pass fails."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from . import attention, checks, patches, stock
+from .cache import MAX_QUERIES, LatentLayer, adopt
+from .step import Step
+
+
+def _wants_cache(body: Any, given: dict[str, Any]) -> bool:
+    """Checkpointing turns the cache off. One made here would also hide packed sequences from the mask."""
+    wanted = body.config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    return wanted and not (body.gradient_checkpointing and body.training)
+
+
+def _prepare_attention(body: Any, decodes: bool) -> None:
+    """Modules may have been changed or replaced since `enable`."""
+    for layer in body.layers:
+        if stock.ancestor(module := getattr(layer, "self_attn", None), stock.ATTENTIONS):
+            if not patches.in_force(module):
+                attention.patch(module)
+            if decodes:
+                checks.check_module(module)
+
+
+def _attempt(run: Callable[[], Any], layers: list[LatentLayer], step: Step) -> Any:
+    """The result. If there is none, or the step says to repeat, the layers are left at their old lengths."""
+    states, result = [(layer.length, layer.history) for layer in layers], None
+    for layer in layers:
+        layer.step = step
+    try:
+        outcome = run()
+        result = None if step.must_repeat() else outcome
+    finally:
+        for layer, (length, history) in zip(layers, states, strict=True):
+            layer.step = None
+            if result is None:
+                layer.length, layer.history, layer._lent = length, history, None
+    return result
+
+
+def _forward(
+    format: str,
+    rotate: bool,
+    parameters: list[str],
+    body: Any,
+    run: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    given = stock.by_name(parameters, args, kwargs)
+    cache = given["cache"]
+    if cache is None:
+        if not _wants_cache(body, given):
+            return run(*args, **kwargs)
+        cache = DynamicCache(config=body.config)
+        kwargs = {name: x for name, x in given.items() if name not in stock.CACHE_NAMES}
+        args, kwargs[stock.cache_name(parameters)] = (), cache
+
+    layers = adopt(cache, body.config.num_hidden_layers, format, rotate)
+    inputs = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
+    decodes = inputs is not None and cache.get_seq_length() > 0 and inputs.shape[1] <= MAX_QUERIES
+    _prepare_attention(body, decodes)
+    whole_pass = partial(run, *args, **kwargs)
+    # A value that is out of range is rare. To look for one in each layer, the host would wait for the GPU.
+    if decodes and not torch.compiler.is_compiling():
+        result = _attempt(whole_pass, layers, Step(partial(stock.can_run_twice, body)))
+        if result is not None:
+            return result
+    return _attempt(whole_pass, layers, Step())
+
+
+def patch(body: Any, format: str, rotate: bool) -> None:
+    parameters = stock.parameters_of(stock.ancestor(body, stock.BODIES))
+    stock.cache_name(parameters)
+    patches.apply(body, "forward", partial(_forward, format, rotate, parameters))

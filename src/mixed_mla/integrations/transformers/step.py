@@ -1,0 +1,70 @@
+"""What the layers of one forward pass share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...layouts import Ragged
+from .masks import Mask
+
+
+def _version(mask: Any) -> int:
+    """Counts changes in place, where torch keeps count."""
+    counted = isinstance(mask, Tensor) and not torch.compiler.is_compiling() and not mask.is_inference()
+    return mask._version if counted else 0
+
+
+class Step:
+    """`can_repeat` says whether the pass may be run again. If so, checks of values can wait for its end."""
+
+    def __init__(self, can_repeat: Callable[[], bool] | None = None) -> None:
+        self._can_repeat = can_repeat
+        self._alarms: dict[torch.device, list[Tensor]] = {}
+        self._made: dict[tuple[Any, ...], Any] = {}
+        self._facts: tuple[Any, ...] = ()
+        self.mask: Mask | None = None
+
+    def use_mask(
+        self, given: Any, kind: str | None, causal: bool, batch: int, count: int, length: int
+    ) -> Mask:
+        """Layers mostly get the same mask, which is then read once."""
+        facts = kind, causal, batch, count, length, _version(given)
+        if self.mask is None or self.mask.given is not given or self._facts != facts:
+            self.mask, self._facts, self._made = Mask(given, kind, causal, batch, count, length), facts, {}
+        return self.mask
+
+    def seen(self, length: int, device: torch.device) -> Tensor | None:
+        seen = self.mask.seen() if self.mask is not None and self.mask.length == length else None
+        return None if seen is None else seen.to(device)
+
+    def defers(self) -> bool:
+        if self._can_repeat is not None and not self._alarms and not self._can_repeat():
+            self._can_repeat = None
+        return self._can_repeat is not None
+
+    def watch(self, alarms: Tensor) -> None:
+        """If any of these booleans is true, the pass must be repeated."""
+        self._alarms.setdefault(alarms.device, []).append(alarms.flatten())
+
+    def must_repeat(self) -> bool:
+        """Waits for each device once."""
+        return any(torch.cat(alarms).any() for alarms in self._alarms.values())
+
+    def slots(self, batch: int, room: int, begin: int, end: int, device: torch.device) -> Tensor:
+        if (key := (batch, room, begin, end, device)) not in self._made:
+            starts = torch.arange(batch, device=device)[:, None] * room
+            self._made[key] = starts + torch.arange(begin, end, device=device)
+        return self._made[key]
+
+    def layout(self, batch: int, room: int, length: int, device: torch.device) -> Ragged:
+        if (key := (batch, room, length, device)) not in self._made:
+            if self.mask is None or self.mask.padding is None:
+                padding = torch.zeros(batch, dtype=torch.int64, device=device)
+            else:
+                padding = self.mask.padding.to(device)
+            starts = torch.arange(batch + 1, device=device) * room + pad(padding, (0, 1))
+            self._made[key] = Ragged(starts, length - padding)
+        return self._made[key]

@@ -1,0 +1,102 @@
+"""Which parts of a model are still the code that transformers and torch ship."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as every_module
+
+from ...facts import either
+from . import patches
+
+BODIES = ("DeepseekV2Model", "DeepseekV3Model")
+ATTENTIONS = ("DeepseekV2Attention", "DeepseekV3Attention")
+CACHE_NAMES = ("cache", "past_key_values")  # of the models' argument, in newer and older transformers
+PACKAGES = ("torch.", "transformers.", "peft.")
+
+
+def ancestor(module: Any, names: tuple[str, ...]) -> Any:
+    """Its class of one of these names, or None. Those in a model's own repository have other internals."""
+    for kind in type(module).__mro__:
+        if kind.__name__ in names and kind.__module__.startswith("transformers.models."):
+            return kind
+    return None
+
+
+def find(model: nn.Module, names: tuple[str, ...]) -> list[Any]:
+    return [module for module in model.modules() if ancestor(module, names)]
+
+
+def parameters_of(kind: Any) -> list[str]:
+    return list(inspect.signature(kind.forward).parameters)[1:]
+
+
+def cache_name(parameters: list[str]) -> str:
+    for name in CACHE_NAMES:
+        if name in parameters:
+            return name
+    raise RuntimeError(
+        f"This release of transformers is not supported: no argument is {either(CACHE_NAMES)}."
+    )
+
+
+def by_name(parameters: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a `forward`, with the cache as "cache" under whichever name it came."""
+    given = dict(zip(parameters, args, strict=False)) | kwargs
+    if "cache" not in parameters or "cache" not in given:
+        given["cache"] = given.get("past_key_values")
+    return given
+
+
+def is_shipped(function: Any) -> bool:
+    """`functools.wraps` gives a stranger's function the name and the `__module__` of the one it wraps."""
+    while inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith(PACKAGES):
+        if not hasattr(function, "__wrapped__"):
+            return True
+        function = function.__wrapped__
+    return False
+
+
+def _only_moves_inputs(module: Any, method: Any) -> bool:
+    """As the wrapper does that accelerate gives every module of a model that is spread over several GPUs."""
+    if getattr(getattr(method, "func", None), "__module__", None) != "accelerate.hooks":
+        return False
+    hook = getattr(module, "_hf_hook", None)
+    return hook is not None and type(hook).__name__ == "AlignDevicesHook" and not hook.offload
+
+
+def stands_for_class(owner: Any, name: str, method: Any) -> bool:
+    """Whether `method`, an attribute of one object or None, does what the class's method of the name does."""
+    if isinstance(method, patches.Patch):
+        return method.module is owner and stands_for_class(owner, name, method.displaced)
+    return patches.is_class_method(owner, name, method) or (
+        _only_moves_inputs(owner, method) and stands_for_class(owner, name, owner._old_forward)
+    )
+
+
+def has_method_of(owner: Any, kind: Any, name: str) -> bool:
+    """Whether the method was replaced neither in `kind`, nor in a subclass, nor on the object."""
+    method = getattr(type(owner), name, None)
+    return (
+        method is getattr(kind, name)
+        and is_shipped(method)
+        and stands_for_class(owner, name, vars(owner).get(name))
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
+def can_run_twice(body: nn.Module) -> bool:
+    """Whether nothing inside would notice: no hook or stranger's code counts calls, and no dropout draws."""
+    return not any(
+        module.training
+        or (module is not body and has_hooks(module))
+        or not has_method_of(module, type(module), "forward")
+        for module in body.modules()
+    )

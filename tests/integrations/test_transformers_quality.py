@@ -1,0 +1,60 @@
+"""`mixed-mla quality`."""
+
+import json
+
+import pytest
+import torch
+from transformers_support import SMALL, build, transformers
+
+from mixed_mla.cli import main
+
+
+def llama(**changes):
+    config = transformers.LlamaConfig(**SMALL | {"num_key_value_heads": 2, "head_dim": 64} | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.fixture
+def quality(tmp_path, capsys):
+    def run(model, *options):
+        from tokenizers import Tokenizer, models
+
+        letters = Tokenizer(models.BPE({chr(32 + i): i for i in range(97)}, []))
+        transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
+        model.save_pretrained(tmp_path)
+        assert main(["quality", str(tmp_path), "--json", str(tmp_path / "out"), *options]) == 0
+        return capsys.readouterr().out, json.loads((tmp_path / "out").read_text())
+
+    return run
+
+
+@pytest.mark.parametrize("make", [build, llama])
+def test_quality_ranks_the_formats_and_says_when_a_model_is_a_stand_in(quality, make):
+    text, report = quality(make(), "--tokens", "170", "--window", "100", "--formats", "fp16", "fp8", "mxfp4")
+    assert report["mla"] == (make is build) == ("no MLA model" not in text)
+    assert report["tokens"] == 170 - 2 * 33
+    bf16, fp16, fp8, _, mxfp4, _ = report["results"]
+    assert (bf16["kl"], bf16["top1"]) == (0, pytest.approx(1))
+    for figure in "kl", "attention_error":
+        assert 0 < fp16[figure] < fp8[figure] < mxfp4[figure]
+
+
+def test_the_stand_in_computes_the_models_own_attention():
+    from mixed_mla.quality import measure
+
+    model, ids = llama(), torch.randint(97, (70,))
+    want = model(ids[None]).logits[0, measure.PROMPT :].log_softmax(-1).detach()
+    torch.testing.assert_close(
+        measure._predict(model, measure.Form("fp16", True), ids)[0], want, atol=5e-3, rtol=0
+    )
+
+
+def test_quality_refuses_a_model_that_does_not_fit_and_a_short_text(quality, tmp_path, capsys):
+    (tmp_path / "short.txt").write_text("too short")
+    for model, options, message in [
+        (llama(head_dim=128), [], "do not fit one token"),
+        (llama(), ["--text", str(tmp_path / "short.txt")], "--text has 9 tokens"),
+    ]:
+        with pytest.raises(SystemExit, match="2"):
+            quality(model, *options)
+        assert message in capsys.readouterr().err
