@@ -1,7 +1,6 @@
 """The public functions that compute."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Literal, overload
 
@@ -14,7 +13,7 @@ from .cache import KVCache, allocate, pool_of
 from .facts import MAX_COUNT, either
 from .layouts import Layout
 from .ops import compiled
-from .spec import Values, unpair
+from .spec import Values, checked_scale, unpair
 
 
 @overload
@@ -88,7 +87,8 @@ def decode(
         layout: where each request's tokens are.
         softmax_scale: the model's own. It is rarely `1 / sqrt(576)`, so there is no default.
         causal: query `i` of `q_len` sees the first `length - q_len + i + 1` tokens.
-        out: where to write the result, which has q's shape with 512 in place of 576.
+        out: where to write the result, which has q's shape with 512 in place of 576. If it lies among
+            the addresses of q or the cache, it is written through a copy.
         return_lse: also return each row's log-sum-exp of the scaled scores, in float32 and base e.
         q_indptr: `[batch + 1]`, for a packed `[tokens, heads, 576]` q: request `b` has the queries from
             `q_indptr[b]` up to `q_indptr[b + 1]`. Rows of no request are not written.
@@ -98,10 +98,8 @@ def decode(
     """
     q, q_rope = (q, None) if type(q) is Tensor else unpair("q", q)
     if type(softmax_scale) is not float:
-        if not isinstance(softmax_scale, numbers.Real):
-            raise TypeError(f"softmax_scale is a {type(softmax_scale).__name__}; expected a float.")
-        softmax_scale = float(softmax_scale)
-    if q.requires_grad and torch.is_grad_enabled():
+        softmax_scale = checked_scale(softmax_scale)
+    if (q.requires_grad or (q_rope is not None and q_rope.requires_grad)) and torch.is_grad_enabled():
         raise ValueError("q requires a gradient, and decode has none. Call it under torch.no_grad().")
     if is_compiling():
         data, scales, rope = cache._tensors
@@ -155,6 +153,7 @@ def append(cache: KVCache, kv: Values, slots: Tensor, *, backend: str | None = N
 
     A slot is `page * page_size + offset`; -1 is padding, and no other may come twice. fp8 values saturate at
     the cache's scale. A slot outside the cache raises an error on a CPU, and is skipped on a GPU.
+    `kv` may be a view of the cache: it is then copied first.
     Inductor cannot write to `float8_e8m0fnu`: to compile this call, give the cache such scales as `uint8`.
     """
     if slots is None:
@@ -200,7 +199,8 @@ def merge(
 ) -> tuple[Tensor, Tensor]:
     """Combine the `(out, lse)` of attention over disjoint sets of tokens into that over their union.
 
-    The parts come as sequences, or stacked on the first axis. One whose LSE is -inf is not read.
+    The parts come as sequences, or stacked on the first axis. One whose LSE is infinite is empty, and is
+    not read: `decode` gives such a part -inf, and FlashMLA +inf.
     """
     run = compiled.merge if is_compiling() else eager.merge
     return run(_stacked("outs", outs), _stacked("lses", lses), backend)

@@ -2,8 +2,10 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +13,9 @@ from torch import Tensor
 from . import formats
 from .facts import MAX_COUNT, Facts, Raw, raw
 from .formats import MX_SCALES, ROTARY, Format
+
+# Bytes in a row of scales that has one for each 16 values, bare or padded to a multiple of 8.
+FINER_SCALES = range(2 * MX_SCALES, 41)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +39,11 @@ class Pool:
     def unbroken(self) -> bool:
         """Whether slots lie at even steps, from page to page too."""
         return all(page == self.page_size * slot for page, slot in map(self.strides, self.token_tensors))
+
+    @cached_property
+    def extents(self) -> tuple[int, ...]:
+        """Of `data`, `scales` and `rope`."""
+        return tuple(facts.extent if facts else 0 for facts in (self.data, self.scales, self.rope))
 
     @cached_property
     def rotary_offset(self) -> int:
@@ -85,6 +95,12 @@ def _check_scales(scales: Facts | None, format: Format, data: Facts) -> None:
         raise scales.wrong_shape(
             f"{(*leading, MX_SCALES)}, or {math.prod(leading)} rows or more of {MX_SCALES}"
         )
+    if scales.shape[-1] in FINER_SCALES:
+        raise ValueError(
+            f"scales has {scales.shape[-1]} bytes a slot, which suggests one for each 16 values, as in "
+            f"SGLang's FP4 pool or NVFP4. Format {format.name!r} has one for each 32, and cannot read those. "
+            f"If all but the first {MX_SCALES} are padding, pass scales[..., :{MX_SCALES}]."
+        )
     scales.expect_dense_rows()
 
 
@@ -106,6 +122,12 @@ def _describe(name: str, raw_data: Raw, raw_scales: Raw, raw_rope: Raw) -> Pool:
     slots = math.prod(data.shape[:-1])
     data.expect_at_most(slots, "slots")
     return Pool(format, data, scales, rope, slots, max(data.shape[1], 1) if data.ndim == 3 else 1)
+
+
+def _viewed(tensors: Sequence[Tensor | None], dtypes: Sequence[torch.dtype | None]) -> tuple[Any, ...]:
+    return tuple(
+        x if x is None or dtype is None else x.view(dtype) for x, dtype in zip(tensors, dtypes, strict=True)
+    )
 
 
 class KVCache:
@@ -142,8 +164,19 @@ class KVCache:
     _pool = cached_property(_describe)
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy's tensors may have another device or address, so it describes them afresh."""
-        return {name: value for name, value in vars(self).items() if name != "_pool"}
+        """Torch cannot unpickle a tensor of 8-bit floats, so those travel as bytes, beside their dtypes."""
+        narrow = [x.dtype if x is not None and x.dtype.itemsize == 1 else None for x in self._tensors]
+        tensors = _viewed(self._tensors, [dtype and torch.uint8 for dtype in narrow])
+        state = {name: value for name, value in vars(self).items() if name != "_pool"}
+        return state | {"_tensors": tensors, "_dtypes": narrow}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The tensors may have another device or address now, so they are described afresh at first use."""
+        vars(self).update(state)
+        data, scales, rope = _viewed(self._tensors, vars(self).pop("_dtypes", [None] * 3))
+        if scales is not None and scales.ndim and scales.shape[-1] in FINER_SCALES:
+            scales = scales[..., :MX_SCALES]  # the first release took such rows as padded
+        self._tensors = data, scales, rope
 
     @classmethod
     def empty(
@@ -187,6 +220,14 @@ class KVCache:
         return f"KVCache({self.format!r}, shape={tuple(self.data.shape)}, device={self.data.device})"
 
 
+torch.serialization.add_safe_globals([KVCache])
+
+
+def check_scale(name: str, scale: float) -> None:
+    if not 2.0**-126 <= scale <= 2.0**127:
+        raise ValueError(f"{name} is {scale}; expected a positive number in float32's normal range.")
+
+
 def allocate(
     leading: tuple[int, ...], format: Format, scale: float | Tensor | None, device: torch.device | str | None
 ) -> KVCache:
@@ -203,8 +244,7 @@ def allocate(
         if not isinstance(scale, numbers.Real):
             raise TypeError(f"scale is a {type(scale).__name__}; expected a float or a torch.Tensor.")
         scale = float(scale)
-        if not 2.0**-126 <= scale <= 2.0**127:
-            raise ValueError(f"scale is {scale}; expected a positive number in float32's normal range.")
+        check_scale("scale", scale)
     data = torch.empty((*leading, format.token_bytes // dtype.itemsize), dtype=dtype, device=device)
     if format.scaling == "block":
         scale = data.new_zeros((*leading, MX_SCALES))

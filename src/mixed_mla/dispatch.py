@@ -11,6 +11,7 @@ from torch import Tensor
 from .backends import Backend, Launch
 from .cache import KVCache, pool_of
 from .facts import either, raw
+from .formats import Format
 from .layouts import Layout, addressing_of
 from .spec import Spec, describe
 
@@ -23,16 +24,24 @@ def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f".backends.{name}", __package__))
 
 
-def verdicts(device: torch.device, spec: Spec | None, name: str | None) -> Iterator[tuple[str, str | None]]:
-    """Each candidate's name, and why it declines. Without a spec, only the device is in question."""
+def _declines(backend: Backend, work: Spec | Format | None) -> str | None:
+    if isinstance(work, Spec):
+        return backend.SERVES.lacks(work) or backend.declines(work)
+    return backend.SERVES.lacks_format(work) if work else None
+
+
+def verdicts(
+    device: torch.device, work: Spec | Format | None, name: str | None
+) -> Iterator[tuple[str, str | None]]:
+    """Each candidate's name, and why it declines a decode call, a format's codec, or the device alone."""
     for candidate in BACKENDS if name is None else (name,):
         backend = load(candidate)
-        yield candidate, backend.unavailable(device) or (backend.declines(spec) if spec else None)
+        yield candidate, backend.unavailable(device) or _declines(backend, work)
 
 
-def choose(device: torch.device, spec: Spec | None, name: str | None) -> Backend:
+def choose(device: torch.device, work: Spec | Format | None, name: str | None) -> Backend:
     reasons = []
-    for candidate, reason in verdicts(device, spec, name):
+    for candidate, reason in verdicts(device, work, name):
         if reason is None:
             return load(candidate)
         reasons.append(f"\n  {candidate}: {reason}")
@@ -41,8 +50,8 @@ def choose(device: torch.device, spec: Spec | None, name: str | None) -> Backend
 
 
 @cache
-def for_device(device: torch.device, name: str | None) -> Backend:
-    return choose(device, None, name)
+def for_format(device: torch.device, format: Format | None, name: str | None) -> Backend:
+    return choose(device, format, name)
 
 
 def signature(
@@ -77,6 +86,7 @@ class Prepared(NamedTuple):
     new_out: Callable[[], Tensor]
     new_lse: Callable[[], Tensor]
     gpu: int | None
+    extents: tuple[int, ...]  # of out, q, q_rope and the cache's tensors
 
 
 def _maker(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
@@ -98,4 +108,5 @@ def prepare(
     launch = backend.build(spec).launch if spec.queries and spec.layout.batch else _nothing
     shape, device = spec.out.shape, spec.device
     makers = _maker(shape, spec.out.dtype, device), _maker(shape[:-1], torch.float32, device)
-    return Prepared(launch, *makers, device.index if device.type == "cuda" else None)
+    extents = spec.out.extent, spec.q.extent, spec.q_rope.extent if spec.q_rope else 0, *spec.pool.extents
+    return Prepared(launch, *makers, device.index if device.type == "cuda" else None, extents)

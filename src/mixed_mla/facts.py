@@ -1,6 +1,6 @@
 """What the host knows of a tensor without reading it, and the checks that need nothing more."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -104,6 +104,15 @@ class Facts(NamedTuple):
     def expect_at_most(self, count: int, what: str) -> None:
         if count > MAX_COUNT:
             raise ValueError(f"{self.name} has {count:,} {what}; the limit is {MAX_COUNT:,}.")
+
+
+def overlap(tensors: Sequence[torch.Tensor | None], extents: Sequence[int]) -> bool:
+    """Whether the first tensor's range of addresses meets another's. One that is None has an extent of 0."""
+    begin = tensors[0].data_ptr()  # type: ignore[union-attr]
+    for tensor, extent in zip(tensors[1:], extents[1:], strict=True):
+        if extent and -extents[0] < begin - tensor.data_ptr() < extent:  # type: ignore[union-attr]
+            return extents[0] > 0
+    return False
 
 
 def misaligned(*tensors: Facts | None) -> str | None:

@@ -29,6 +29,7 @@ class Format:
     token_bytes: int
     rotary_bytes: int = 0  # the tail of a token that may live apart, as `rope`; 0 if it may not
     scaling: str | None = None  # what `scales` holds: one per "tensor", or per "block" of a token
+    block: int = 0  # values under one scale, where each token has scales of its own
 
     @property
     def stored_bytes(self) -> int:
@@ -42,6 +43,10 @@ class Format:
     def decode(self, data: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
         """Contiguous bytes `[tokens, token_bytes]` to `[tokens, 576]` of float32 or float64."""
         return data.view(self.dtypes[0]).to(dtype)
+
+    def block_scales(self, data: Tensor, scales: Tensor | None) -> Tensor:
+        """Of the same arguments, in a format that has blocks: float32 `[tokens, blocks]`."""
+        raise NotImplementedError
 
 
 def _to_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -83,7 +88,10 @@ class Fp8(Format):
 class Fp8Block(Format):
     def encode(self, values: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         groups = values[:, :LATENT].unflatten(1, (-1, FP8_GROUP))
-        scales = fp8_scale(groups.abs().amax(2, keepdim=True), torch.float8_e4m3fn)
+        peaks = groups.abs().amax(2, keepdim=True)
+        # The least power of two that brings the peak to 448 = 1.75 * 2^8 or less: a larger mantissa carries.
+        powers = ((peaks.view(torch.int32) + 0x1FFFFF >> 23) - 8).clamp(min=1) << 23
+        scales = powers.view(torch.float32).clamp(min=SMALLEST_SCALE).where(peaks.isfinite(), torch.nan)
         parts = _to_fp8(groups / scales, torch.float8_e4m3fn), scales, values[:, LATENT:].bfloat16()
         return torch.cat([part.flatten(1).view(torch.uint8) for part in parts], 1), None
 
@@ -92,6 +100,9 @@ class Fp8Block(Format):
         groups = look_up(codes, torch.float8_e4m3fn, dtype).unflatten(1, (-1, FP8_GROUP))
         groups *= factors.view(torch.float32)[:, :, None]
         return torch.cat([groups.flatten(1), rotary.view(torch.bfloat16).to(dtype)], 1)
+
+    def block_scales(self, data: Tensor, scales: Tensor | None) -> Tensor:
+        return data[:, LATENT : -2 * ROTARY].view(torch.float32)
 
 
 class Mxfp4(Format):
@@ -114,6 +125,10 @@ class Mxfp4(Format):
         blocks = look_up(data, torch.float4_e2m1fn_x2, dtype).unflatten(1, (-1, MX_BLOCK))
         return blocks.mul_(look_up(scales, torch.float8_e8m0fnu, dtype)[:, :, None]).flatten(1)
 
+    def block_scales(self, data: Tensor, scales: Tensor | None) -> Tensor:
+        assert scales is not None
+        return look_up(scales, torch.float8_e8m0fnu, torch.float32)
+
 
 _BF16, _FP16 = (torch.bfloat16,), (torch.float16,)
 FORMATS = {
@@ -123,8 +138,8 @@ FORMATS = {
         Format("fp16", _FP16, _FP16, 1152, 128),
         Fp8("fp8", (torch.float8_e4m3fn, *BYTES), _BF16 + _FP16, 576, 64, "tensor"),
         Fp8("fp8_fnuz", (torch.float8_e4m3fnuz, *BYTES), _BF16 + _FP16, 576, 64, "tensor"),
-        Fp8Block("fp8_block", (*BYTES, torch.float8_e4m3fn), _BF16, 656),
-        Mxfp4("mxfp4", (*BYTES, torch.float4_e2m1fn_x2), _BF16 + _FP16, 288, 32, "block"),
+        Fp8Block("fp8_block", (*BYTES, torch.float8_e4m3fn), _BF16, 656, block=FP8_GROUP),
+        Mxfp4("mxfp4", (*BYTES, torch.float4_e2m1fn_x2), _BF16 + _FP16, 288, 32, "block", MX_BLOCK),
     )
 }
 _NAMED_BY_DTYPE = {

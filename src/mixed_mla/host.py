@@ -119,10 +119,15 @@ def _rows(tensor: Tensor, slots: Tensor) -> Tensor:
     return data.index_select(0, slots) if data.ndim == 2 else data[locate(data, slots)]
 
 
-def read(cache: KVCache, slots: Tensor, dtype: torch.dtype) -> Tensor:
-    """The tokens in `slots`, which must be valid, as `[tokens, 576]` of float32 or float64."""
+def stored(cache: KVCache, slots: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The bytes of the tokens in `slots`, which must be valid, and their scales."""
     format, (data, scales, rope) = cache._pool.format, cache._tensors
     tokens = _rows(data, slots) if rope is None else torch.cat([_rows(data, slots), _rows(rope, slots)], 1)
     if scales is not None and format.scaling == "block":
         scales = _rows(scales, slots)[:, :MX_SCALES]
-    return format.decode(tokens, scales, dtype)
+    return tokens, scales
+
+
+def read(cache: KVCache, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    """Those tokens as `[tokens, 576]` of float32 or float64."""
+    return cache._pool.format.decode(*stored(cache, slots), dtype)

@@ -2,15 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import dispatch
-from .cache import KVCache
-from .host import requests
+from .cache import KVCache, check_scale
+from .host import requests, stored
 from .layouts import Layout
-from .spec import Spec, Values, describe, unpair
+from .spec import Spec, Values, checked_scale, describe, unpair
 
-CHUNK = 1 << 20  # tokens whose pages `validate` checks at once
+CHUNK = 1 << 16  # tokens that `validate` checks at once
 
 
 def spec_of(
@@ -18,7 +19,7 @@ def spec_of(
     cache: KVCache,
     layout: Layout,
     *,
-    softmax_scale: float = 1.0,  # no part of a spec, but callers pass on the keywords of their `decode`
+    softmax_scale: float = 1.0,
     causal: bool = True,
     out: Tensor | None = None,
     return_lse: bool = False,
@@ -26,24 +27,45 @@ def spec_of(
     q_scale: Tensor | None = None,
     batch_invariant: bool = False,
 ) -> Spec:
+    checked_scale(softmax_scale)
     signature = dispatch.signature(*unpair("q", q), q_indptr, q_scale, cache, layout, out)
     return describe(*signature, causal, return_lse, batch_invariant)  # type: ignore[call-arg]
+
+
+def _check_scale(name: str, scale: Tensor | None) -> None:
+    if scale is not None:
+        check_scale(name, scale.item())
+
+
+def _check_block_scales(request: int, cache: KVCache, slots: Tensor, largest: dict[str, float]) -> None:
+    scales = cache._pool.format.block_scales(*stored(cache, slots))
+    limit = largest.get(cache.format, torch.finfo(torch.float32).max)
+    if len(bad := (~((scales >= 0) & (scales <= limit))).nonzero()):
+        token, block = bad[0]
+        raise ValueError(
+            f"Request {request}: slot {slots[token]} has a scale of {scales[token, block]:g}; expected 0 to "
+            f"{limit:g}. Its values were not finite or too large, or its bytes are not {cache.format!r}."
+        )
 
 
 def validate(
     q: Values, cache: KVCache, layout: Layout, *, backend: str | None = None, **options: Any
 ) -> None:
-    """Make decode's checks, then check the values of the layout and of `q_indptr`, which decode cannot.
+    """Make decode's checks, then check what decode cannot: the layout, `q_indptr` and the scales in use.
 
     Takes decode's keywords. Raises a ValueError that names the request and the value. Waits for the device.
     """
     spec = spec_of(q, cache, layout, **options)
-    dispatch.choose(spec.device, spec, backend)
+    chosen = dispatch.choose(spec.device, spec, backend)
+    _check_scale("q_scale", options.get("q_scale"))
+    if spec.pool.format.scaling == "tensor":
+        _check_scale("The cache's scale", cache.scales)
     # One copy of the layout spares a wait for the device at each request.
     on_host = Layout(layout._kind, *(None if tensor is None else tensor.cpu() for tensor in layout._tensors))
     for request in requests(unpair("q", q)[0], options.get("q_indptr"), cache, on_host):
-        for _ in request.chunks(CHUNK):
-            pass
+        for _, slots in request.chunks(CHUNK):
+            if spec.pool.format.block:
+                _check_block_scales(request.number, cache, slots.to(spec.device), chosen.SERVES.largest_scale)
 
 
 def explain(q: Values, cache: KVCache, layout: Layout, *, backend: str | None = None, **options: Any) -> str:

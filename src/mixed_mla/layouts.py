@@ -144,6 +144,9 @@ class Sparse(Layout):
         super().__init__("sparse", None, indices, lengths)
 
 
+torch.serialization.add_safe_globals([Layout, Ragged, Paged, PageList, Sparse])
+
+
 def addressing_of(layout: Layout) -> Addressing:
     if not isinstance(layout, Layout):
         raise TypeError(f"layout is a {type(layout).__name__}; expected Ragged, Paged, PageList or Sparse.")

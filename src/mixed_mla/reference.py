@@ -35,7 +35,7 @@ def decode(
     q_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`mixed_mla.decode` in float64, on the inputs' device. Returns `(out, lse)`; a bad value is an error."""
-    spec_of(q, cache, layout, q_indptr=q_indptr, q_scale=q_scale, causal=causal)
+    spec_of(q, cache, layout, softmax_scale=softmax_scale, q_indptr=q_indptr, q_scale=q_scale, causal=causal)
     q = torch.cat([part.double() for part in unpair("q", q) if part is not None], -1)
     if q_scale is not None:
         q = q * q_scale.double()

@@ -1,6 +1,7 @@
 """The static facts of a decode call, checked once for each distinct call."""
 
 import math
+import numbers
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,6 +14,7 @@ from .formats import LATENT, ROTARY, WIDTH
 from .layouts import Addressing, check_indptr
 
 FP8_QUERIES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+LARGEST_SCALE = 3e38  # of the softmax: kernels take it as a float32
 
 Values = Tensor | tuple[Tensor, Tensor] | list[Tensor]  # 576 wide, or a (latent, rotary) pair
 
@@ -29,6 +31,11 @@ class Spec:
     causal: bool
     return_lse: bool
     batch_invariant: bool
+
+    @property
+    def options(self) -> set[str]:
+        """Those that the call uses: every field that is set, but for the four that every call has."""
+        return {name for name, value in vars(self).items() if value} - {"pool", "layout", "q", "out"}
 
     @property
     def device(self) -> torch.device:
@@ -72,6 +79,14 @@ def unpair(name: str, values: Values) -> tuple[Tensor, Tensor | None]:
     if isinstance(values, tuple | list) and len(values) == 2 and all(isinstance(x, Tensor) for x in values):
         return values[0], values[1]
     raise TypeError(f"{name} is a {type(values).__name__}; expected a tensor or a (latent, rotary) pair.")
+
+
+def checked_scale(softmax_scale: float) -> float:
+    if not isinstance(softmax_scale, numbers.Real):
+        raise TypeError(f"softmax_scale is a {type(softmax_scale).__name__}; expected a float.")
+    if not -LARGEST_SCALE < softmax_scale < LARGEST_SCALE:
+        raise ValueError(f"softmax_scale is {softmax_scale}; expected a finite number.")
+    return float(softmax_scale)
 
 
 def check_width(values: Facts, rotary: Facts | None) -> None:

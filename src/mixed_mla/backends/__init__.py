@@ -1,13 +1,15 @@
 """Who computes. A back end is a module with the functions of `Backend`, and knows no other back end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..cache import KVCache
+from ..facts import either
+from ..formats import Format
 from ..layouts import Layout
 from ..spec import Spec
 
@@ -24,8 +26,31 @@ class Launcher:
     scratch_bytes: int  # device memory that a call takes beside its results
 
 
+@dataclass(frozen=True)
+class Serves:
+    """All that a back end implements, by name. Whatever it does not list is declined for it."""
+
+    formats: tuple[str, ...]
+    layouts: tuple[str, ...]  # their kinds
+    queries: tuple[torch.dtype, ...]
+    options: tuple[str, ...]  # see Spec.options
+    largest_scale: dict[str, float] = field(default_factory=dict)  # by format, where a larger one gives NaN
+
+    def lacks_format(self, format: Format) -> str | None:
+        return None if format.name in self.formats else f"it does not implement format {format.name!r}"
+
+    def lacks(self, spec: Spec) -> str | None:
+        missing = sorted(spec.options.difference(self.options))
+        missing += [] if spec.layout.kind in self.layouts else [f"layout {spec.layout.kind!r}"]
+        missing += [] if spec.q.dtype in self.queries else [f"a q of {spec.q.dtype}"]
+        reason = f"it does not implement {either(missing)}" if missing else None
+        return self.lacks_format(spec.pool.format) or reason
+
+
 class Backend(Protocol):
-    """Arguments reach a back end checked, and no call is empty."""
+    """Arguments reach a back end checked and within `SERVES`, and no call is empty."""
+
+    SERVES: Serves
 
     def unavailable(self, device: torch.device) -> str | None:
         """Why nothing can run on this device, or None."""

@@ -10,8 +10,14 @@ from ..formats import LATENT, MX_SCALES, WIDTH
 from ..host import BadValue, Request, locate, read, requests
 from ..layouts import Layout
 from ..spec import Spec
-from . import Launcher
+from . import Launcher, Serves
 
+SERVES = Serves(
+    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "mxfp4"),
+    layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
+    queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),
+    options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant"),
+)
 CHUNK = 1024  # tokens: 2.4 MB in float32, which stays in a core's cache between the two products
 
 
@@ -34,7 +40,8 @@ def warm_up(spec: Spec) -> None:
 def _attend(q: Tensor, cache: KVCache, request: Request, causal: bool) -> tuple[Tensor, Tensor]:
     """`q` is `[q_len, heads, 576]`, already scaled."""
     peak = q.new_full((*q.shape[:2], 1), torch.finfo(q.dtype).min)
-    total, out = torch.zeros_like(peak), q.new_zeros(*q.shape[:2], LATENT)
+    # In float32, a sum over very many chunks would drift.
+    total, out = (q.new_zeros(*q.shape[:2], width, dtype=torch.float64) for width in (1, LATENT))
     seen_by_first = request.length - len(q) + 1
     for begin, slots in request.chunks(CHUNK):
         if len(slots) == 0:
@@ -87,7 +94,7 @@ def build(spec: Spec) -> Launcher:
 
     # A chunk's bytes, their indices in a table, their values and the last chunk's; then scores and sums.
     rows = spec.heads * (spec.queries if spec.q_indptr else spec.q_len)
-    return Launcher(launch, 4 * (4 * CHUNK * WIDTH + rows * (4 * CHUNK + 4 * LATENT + 2 * WIDTH)))
+    return Launcher(launch, 4 * (4 * CHUNK * WIDTH + rows * (4 * CHUNK + 8 * LATENT + 2 * WIDTH)))
 
 
 def _chunks(count: int, slots: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
@@ -124,6 +131,7 @@ def gather(cache: KVCache, slots: Tensor | None, out: Tensor) -> None:
 
 @torch.no_grad()
 def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
+    lses = lses.masked_fill(lses.isposinf(), -torch.inf)  # as FlashMLA marks an empty part
     terms = outs * lses.softmax(0)[..., None]
     out.copy_(terms.masked_fill_(lses.isneginf()[..., None], 0).sum(0))
     lse.copy_(lses.logsumexp(0))

@@ -6,11 +6,19 @@ import torch
 
 from ...facts import misaligned
 from ...spec import Spec
+from .. import Serves
 from . import codec, driver, jit, launch, variants
 from .codec import append, gather, merge
 from .launch import build
 
-__all__ = ["append", "build", "declines", "gather", "merge", "summary", "unavailable", "warm_up"]
+__all__ = ["SERVES", "append", "build", "declines", "gather", "merge", "summary", "unavailable", "warm_up"]
+
+SERVES = Serves(
+    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "mxfp4"),
+    layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
+    queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),
+    options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant"),
+)
 
 
 @cache

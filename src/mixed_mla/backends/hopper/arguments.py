@@ -12,6 +12,7 @@ from ...spec import Spec
 from .variants import Grid
 
 TILE, SCALE_ROW_BYTES = 64, 48
+STRETCH = 1 << 15  # tokens: a sum over so many drifts by 2e-4, and a new one costs under 1% of their time
 TYPES = {
     torch.bfloat16: 0,
     torch.float16: 1,
@@ -39,7 +40,7 @@ class Shapes(ctypes.Structure):
         ("scales_extent", c_int64),
         *((name, c_int32) for name in ("requests", "q_len", "queries", "slots", "pages", "list_length")),
         *((name, c_int32) for name in ("last_page", "in_bulk", "rope_apart", "causal", "invariant")),
-        *((name, c_int32) for name in ("q_type", "out_type", "each")),
+        *((name, c_int32) for name in ("q_type", "out_type", "each", "stretch")),
         *(
             (name, c_uint32 * 3)
             for name in ("team", "teams", "workers", "crew", "heads", "page_size", "lists")
@@ -94,6 +95,7 @@ def shapes(spec: Spec, grid: Grid) -> bytes:
             out_type=TYPES[spec.out.dtype],
             team=divisor(grid.team),
             each=grid.each,
+            stretch=STRETCH,
             teams=divisor(grid.teams),
             workers=divisor(grid.workers),
             crew=divisor(grid.crew),

@@ -72,8 +72,8 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
 
 def cache_directory() -> Path:
     if chosen := os.environ.get("MIXED_MLA_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "mixed-mla"
+        return Path(os.path.expanduser(chosen))
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "mixed-mla")
 
 
 def _store(path: Path, content: bytes) -> None:

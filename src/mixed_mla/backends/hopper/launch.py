@@ -12,6 +12,7 @@ from ...formats import LATENT
 from ...layouts import Layout
 from ...spec import Spec
 from .. import Launcher
+from ..streams import PER_THREAD
 from . import arguments, driver, scratch, variants
 
 
@@ -46,7 +47,10 @@ def build(spec: Spec) -> Launcher:
     ) -> None:
         (data, scales, rope), (indptr, indices, lengths) = cache._tensors, layout._tensors
         stream, query = find_stream(), q.data_ptr()
-        start, counters, kept = on(stream, stream and driver.current_capture(stream))  # 0 is never captured
+        capture = stream and driver.current_capture(stream)  # 0 is never captured
+        start, counters, kept = on(stream, capture)
+        if stream == PER_THREAD and not capture:
+            counters, kept = scratch.of_thread(device, partial_bytes)
         partials = kept or allocate(partial_bytes, stream)
         try:
             argument = packing.pack(

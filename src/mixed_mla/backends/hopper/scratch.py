@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from ...formats import LATENT
+from ..streams import thread_zeros
 from . import driver
 
 COUNTER_BYTES = 32  # COUNTER_STRIDE in csrc/partials.cuh
@@ -17,8 +18,8 @@ _lock = threading.Lock()
 
 
 def partial_bytes(device: torch.device, rows: int) -> int:
-    """Two of csrc/partials.cuh's `Partial` for each SM."""
-    return 2 * driver.sm_count(device) * rows * (2 * LATENT + 64)
+    """For each SM, two of csrc/partials.cuh's `Partial` and one of csrc/stretch.cuh's `Carry`."""
+    return driver.sm_count(device) * rows * (2 * (2 * LATENT + 64) + 4 * LATENT + 16)
 
 
 @cache
@@ -29,6 +30,12 @@ def kept_partials(device: torch.device, size: int) -> int:
     """
     allocate, _ = driver.allocator()
     return allocate(size, 0)
+
+
+def of_thread(device: torch.device, partial_bytes: int) -> tuple[int, int]:
+    """The addresses of counters and of partials for this thread's default stream."""
+    start = thread_zeros(device, partial_bytes + counter_bytes(device))
+    return start + partial_bytes, start
 
 
 def counter_bytes(device: torch.device) -> int:

@@ -12,7 +12,15 @@ import torch
 
 from ...facts import architecture, misaligned
 from ...spec import Spec
+from .. import Serves
 
+SERVES = Serves(
+    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "mxfp4"),
+    layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
+    queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),
+    options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant"),
+    largest_scale={"mxfp4": 2.0**49},  # LARGEST_SCALE in shapes.py
+)
 OLDEST = (3, 6)  # the release of Triton
 
 

@@ -66,6 +66,7 @@ class Sizes(NamedTuple):
     workers: tl.int32  # see schedule.py
     crew: Divisor
     team: tl.int32  # workers to a request, or 0 if there are too few
+    stretch: tl.int32  # tokens, in whole tiles: see stretches.py
     data: SlotStrides
     rope: SlotStrides
     scales: SlotStrides

@@ -9,6 +9,7 @@ from .planes import exponent_of, fp4_factors
 from .rows import Split, load_query
 from .schedule import MAX_LENGTH, Request, find_share, read_request, tiles_of
 from .shapes import LARGEST_SCALE, LATENT, ROTARY, ROWS
+from .stretches import carry_over
 from .tiles import (
     load_block_scales,
     load_group_scales,
@@ -37,14 +38,14 @@ def accumulate(sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, values: tl.
 
 
 @triton.jit
-def attend_split(
+def attend_stretch(
     t: Tensors, s: Sizes, request: Request, split: Split, start: tl.tensor, stop: tl.tensor,
-    softmax_scale: tl.tensor, C: tl.constexpr,
+    resumes: tl.tensor, pauses: tl.tensor, softmax_scale: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Over the tokens from `start` up to `stop`."""
+    """From token `start` up to `stop`. The split has more before if it resumes, and after if it pauses."""
     TILE: tl.constexpr = C.tokens
     COLUMNS: tl.constexpr = LATENT // C.groups
-    HEADROOM: tl.constexpr = 256.0 if C.operand == tl.float16 else 1.0  # keeps small weights in fp16's range
+    HEADROOM: tl.constexpr = 2.0**14 if C.operand == tl.float16 else 1.0  # keeps faint weights in its range
     ids = look_up(t, s, request, start, stop, C)
     unit = 1.0 if C.format == "fp8_block" else C.unit  # fp8_block's is part of its scales
     if C.format == "fp8" or C.format == "fp8_fnuz":
@@ -95,8 +96,7 @@ def attend_split(
             later = quotient(split.first_row + tl.arange(0, ROWS), s.heads)
             ends = tl.minimum(seen + tl.minimum(later, MAX_LENGTH - 1), stop) - first
             scores = tl.where(tl.arange(0, TILE)[None, :] < ends[:, None], scores, float("-inf"))
-            if C.runs:
-                scores = tl.where(place.bad, float("nan"), scores)
+            scores = tl.where(place.bad if C.runs else place.bad[None, :], float("nan"), scores)
 
         # Under fp8_block, a weight times its token's scales must fit fp16.
         lifted = scores + exponent_of(largest).to(tl.float32) if C.format == "fp8_block" else scores
@@ -116,8 +116,11 @@ def attend_split(
     if C.format == "mxfp4":
         bad |= tl.maximum(tl.max(tops[0]), tl.max(tops[1])) > LARGEST_SCALE  # as is the byte for NaN
     total = tl.where(bad, float("nan"), tl.sum(mass, 1))
-    factor = tl.where(total == 0, 0.0, unit / HEADROOM / total)
-    finish(t, s, split, sums, factor, peak + tl.log2(total), C)
+    if resumes | pauses:
+        sums, peak, total = carry_over(t, sums, peak, total, resumes, C)
+    if not pauses:
+        factor = tl.where(total == 0, 0.0, unit / HEADROOM / total)
+        finish(t, s, split, sums, factor, peak + tl.log2(total), C)
 
 
 @triton.jit
@@ -127,21 +130,26 @@ def attend(t: Tensors, s: Sizes, softmax_scale: tl.float32, C: tl.constexpr) -> 
     own_row = (tl.program_id(0) - worker * s.crew.value) * ROWS
     share, at, number, end = find_share(t, s, worker, C)
     row = worker * 0  # the first of the next pass
+    done = worker * 0  # tokens, in the split's earlier stretches
     # What Triton would hoist out of this loop would spill.
     while tl.condition((number < end) & (at < (worker + 1) * share), disable_licm=True):
         request = read_request(t, s, number, C)
         rows, tiles = request.q_len * s.heads.value - row, tiles_of(request, C)
         first = (at // share).to(tl.int32)
         last = tl.where(s.invariant != 0, first, ((at + tiles - 1) // share).to(tl.int32))
+        pauses = done < 0
         if (own_row < rows) & (first <= worker) & (worker <= last):
             before = worker * share - at  # tiles
-            start = (tl.maximum(before, 0) * C.tokens).to(tl.int32)
+            start = (tl.maximum(before, 0) * C.tokens).to(tl.int32) + done
             stop = tl.where(worker == last, request.length, ((before + share) * C.tokens).to(tl.int32))
+            pauses, stop = stop - start > s.stretch, tl.minimum(stop, start + s.stretch)
             split = Split(
                 last - first + 1, worker - first, request.entry, request.first_query,
                 row + own_row, tl.minimum(rows - own_row, ROWS),
             )  # fmt: skip
-            attend_split(t, s, request, split, start, stop, softmax_scale, C)
-        at += tl.where(rows > 0, 1 + tiles, 0)
-        more = rows > s.crew.value * ROWS
-        row, number = tl.where(more, row + s.crew.value * ROWS, 0), tl.where(more, number, number + 1)
+            attend_stretch(t, s, request, split, start, stop, done > 0, pauses, softmax_scale, C)
+        done = tl.where(pauses, done + s.stretch, 0)
+        if not pauses:
+            at += tl.where(rows > 0, 1 + tiles, 0)
+            more = rows > s.crew.value * ROWS
+            row, number = tl.where(more, row + s.crew.value * ROWS, 0), tl.where(more, number, number + 1)

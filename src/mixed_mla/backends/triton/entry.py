@@ -56,6 +56,8 @@ def custom_kernel(data: tuple[Any, ...]) -> torch.Tensor:
         expect("the fp8 scale", scales.reshape(-1), (1,), torch.float32)  # type: ignore[union-attr]
     elif scales is not None and (scales[:slots, :18].shape != (slots, 18) or scales.stride(1) != 1):
         raise ValueError(f"The MXFP4 scales must be {slots} or more rows of 18 or more adjacent bytes.")
+    elif scales is not None and 36 <= scales.shape[1] <= 40:
+        raise ValueError(f"The MXFP4 scales have {scales.shape[1]} columns; expected one for each 32 values.")
     if any(x is not None and x.device != q.device for x in (values, scales, qo_indptr, kv_indptr)):
         raise ValueError(f"Every tensor must be on q's device, {q.device}.")
 

@@ -10,6 +10,7 @@ from ...formats import LATENT
 from ...layouts import Layout
 from ...spec import Spec
 from .. import Launcher, address, cache_addresses
+from ..streams import on_thread_stream, thread_zeros
 from . import jit, merging, plan, quantize
 from .arguments import IndexStrides, RowStrides, Sizes, SlotStrides, divisor
 from .shapes import Shape
@@ -81,6 +82,7 @@ def build(spec: Spec) -> Launcher:
     shape = shape_of(spec)
     sizes, q_rotary_offset = sizes_of(spec, shape), LATENT * spec.q.dtype.itemsize
     run = plan.launcher(shape, sizes, spec.device)
+    scratch_bytes = plan.scratch_bytes(sizes)
 
     def launch(
         q: Tensor,
@@ -98,12 +100,13 @@ def build(spec: Spec) -> Launcher:
         rotary = q.data_ptr() + q_rotary_offset if q_rope is None else q_rope.data_ptr()
         run(
             softmax_scale,
+            thread_zeros(spec.device, scratch_bytes) if on_thread_stream(spec.device) else 0,
             indptr=indptr, indices=indices, lengths=lengths, q_indptr=address(q_indptr),
             data=data, rope=rope, scales=scales,
             q=q.data_ptr(), q_rope=rotary, q_scale=address(q_scale), out=out.data_ptr(), lse=address(lse),
         )  # fmt: skip
 
-    return Launcher(launch, plan.scratch_bytes(sizes))
+    return Launcher(launch, scratch_bytes)
 
 
 def load_codec(name: str, pool: Pool, dtype: torch.dtype) -> jit.Launch:

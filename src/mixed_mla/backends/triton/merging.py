@@ -26,20 +26,27 @@ class Values(NamedTuple):
 
 
 @triton.jit
+def load_lse(at: tl.tensor) -> tl.tensor:
+    """FlashMLA marks an empty part with +inf."""
+    lse = tl.load(at)
+    return tl.where(lse == float("inf"), float("-inf"), lse)
+
+
+@triton.jit
 def merge(a: Parts, C: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     lses = pointer(a.lses, tl.float32) + row
     peak, total = tl.full([], NO_PEAK, tl.float32), 0.0
     for part in range(a.parts):
-        peak = tl.maximum(peak, tl.load(lses + part * a.rows))
+        peak = tl.maximum(peak, load_lse(lses + part * a.rows))
     for part in range(a.parts):
-        total += tl.exp(tl.load(lses + part * a.rows) - peak)
+        total += tl.exp(load_lse(lses + part * a.rows) - peak)
     tl.store(pointer(a.lse, tl.float32) + row, peak + tl.log(total))
 
     for first in range(0, a.width, COLUMNS):
         columns, sums = first + tl.arange(0, COLUMNS), tl.zeros([COLUMNS], tl.float32)
         for part in range(a.parts):
-            lse = tl.load(lses + part * a.rows)
+            lse = load_lse(lses + part * a.rows)
             if lse != float("-inf"):
                 values = pointer(a.outs, C.dtype) + (part * a.rows + row) * a.width + columns
                 sums += tl.exp(lse - peak) / total * tl.load(values, columns < a.width, 0.0).to(tl.float32)

@@ -9,6 +9,7 @@ from .attend import attend
 from .jit import Launch, describe, load
 from .partials import COMBINERS, PARTIAL_BYTES, combine
 from .shapes import ROWS, Shape
+from .stretches import CARRY_BYTES, STRETCH
 
 MAX_CREW = 32  # programs: 128 heads of 4 queries in one pass
 
@@ -30,7 +31,7 @@ def divide(shape: Shape, requests: int, queries: int, heads: int, device: torch.
     passes = -(-needed // min(MAX_CREW, programs))
     crew = -(-needed // passes)
     workers = programs // crew
-    given = {"requests": requests, "queries": queries, "heads": divisor(heads)}
+    given = {"requests": requests, "queries": queries, "heads": divisor(heads), "stretch": STRETCH}
     return given | {"workers": workers, "crew": divisor(crew), "team": workers // requests}
 
 
@@ -39,17 +40,19 @@ def programs_of(sizes: Sizes) -> int:
 
 
 def scratch_bytes(sizes: Sizes) -> int:
-    return 2 * programs_of(sizes) * PARTIAL_BYTES.value
+    return programs_of(sizes) * (2 * PARTIAL_BYTES.value + CARRY_BYTES.value)
 
 
 def launcher(shape: Shape, sizes: Sizes, device: torch.device) -> Launch:
-    """`launch(softmax_scale, **addresses)`, with the names of `Tensors`."""
+    """`launch(softmax_scale, **addresses)`, with the names of `Tensors`. Scratch memory is optional."""
     start, finish = (load(function, shape, device, **options) for function, options in kernels(shape))
     programs, size = programs_of(sizes), scratch_bytes(sizes)
 
-    def launch(softmax_scale: float, **addresses: int) -> None:
-        scratch = torch.empty(size, dtype=torch.uint8, device=device)
-        tensors = Tensors(**addresses, scratch=scratch.data_ptr())
+    def launch(softmax_scale: float, scratch: int = 0, **addresses: int) -> None:
+        if not scratch:
+            buffer = torch.empty(size, dtype=torch.uint8, device=device)
+            scratch = buffer.data_ptr()
+        tensors = Tensors(**addresses, scratch=scratch)
         start((programs, 1, 1), tensors, sizes, softmax_scale)
         if not sizes.invariant:
             finish((programs, COMBINERS.value, 1), tensors, sizes)

@@ -104,8 +104,9 @@ def encode(x: tl.tensor, row: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr
     elif FORMAT == "bf16" or (FORMAT == "fp8_block" and COUNT == ROTARY):
         tl.store(cells(row, tl.bfloat16, COUNT), x.to(tl.bfloat16))
     elif FORMAT == "fp8_block":
-        factors = tl.div_rn(peaks_of(x, 128).to(tl.float32, bitcast=True), 448.0)
-        factors = tl.where(factors < 2.0**-100, 2.0**-100, factors)
+        peaks = peaks_of(x, 128)
+        exponents = ((tl.minimum(peaks, 0x7F800000) + 0x1FFFFF) >> 23) - 127 - 8
+        factors = tl.where(peaks < 0x7F800000, power_of_two(tl.maximum(exponents, -100)), float("nan"))
         tl.store(cells(row, tl.uint8, COUNT), to_fp8(tl.div_rn(x, spread(factors, 128)), False))
         tl.store(cells(row + LATENT, tl.float32, 4), factors)
     elif FORMAT == "mxfp4":

@@ -52,6 +52,8 @@ def place_of(s: Sizes, ids: tl.tensor, first: tl.tensor, stop: tl.tensor, C: tl.
     if C.mode == "contiguous":
         bad = position < 0  # never: the request's range was checked
     else:
+        if not C.runs:
+            bad &= real
         real &= ~bad & (ids >= 0)
     ids = ids.to(tl.int32)
     if C.mode == "pages":

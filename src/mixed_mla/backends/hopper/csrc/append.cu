@@ -34,9 +34,13 @@ DEVICE void encode_mxfp4(const Slot& slot, int run, const float (&x)[8]) {
   if (takes_part(run) && lane() % 4 == 0) *slot.block_scale(run) = finite ? exponent : 0xFF;
 }
 
+// The least power of two that brings a peak to 448 = 1.75 * 2^8 or less: a larger mantissa carries.
+DEVICE float group_scale_for(u32 peak) {
+  return peak < 0x7F800000 ? power_of_two(max(int((peak + 0x1FFFFF) >> 23) - 127 - 8, -100)) : NOT_A_NUMBER;
+}
+
 DEVICE void encode_fp8(const Slot& slot, int run, const float (&x)[8]) {
-  float scale = ENCODING == Fp8Block ? __uint_as_float(peak_bits<16>(x)) / 448 : *slot.group_scale(run);
-  if (ENCODING == Fp8Block && scale < 0x1p-100f) scale = 0x1p-100f;
+  float scale = ENCODING == Fp8Block ? group_scale_for(peak_bits<16>(x)) : *slot.group_scale(run);
   if (ENCODING == Fp8Block && lane() % 16 == 0) *slot.group_scale(run) = scale;
   u32 words[2] = {};
   UNROLL for (int i = 0; i < 8; ++i) words[i / 4] |= to_fp8(ENCODING == Fp8Fnuz, x[i] / scale) << i % 4 * 8;

@@ -39,7 +39,8 @@ struct Shapes {
   int in_bulk;      // whether a whole tile is one run of bytes, and so are its scales
   int rope_apart, causal, invariant;
   Type q_type, out_type;
-  int each;  // see Schedule
+  int each;     // see Schedule
+  int stretch;  // tokens, in whole tiles: see stretch.cuh
   Divisor team, teams, workers, crew, heads, page_size, lists;  // lists: Sparse's for each entry of the batch
 };
 

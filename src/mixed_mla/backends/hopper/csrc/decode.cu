@@ -2,7 +2,7 @@
 #include "producer.cuh"
 #include "query.cuh"
 #include "slices.cuh"
-#include "upright_values.cuh"
+#include "stretch.cuh"
 
 // Registers of a thread. The warpgroups trade those that the launch gave them.
 constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
@@ -27,8 +27,7 @@ struct Turns {
 
 // A lone scorer keeps a tile's probabilities until the next tile's product is nearly done. The accumulators then
 // have the tensor cores during its softmax, when those would be idle, and do not compete for them before.
-DEVICE void score_swapped(const Arguments& args, const Split& split, Turns& at, Shared& shared) {
-  int length = uniform(max(split.tokens, 1)), seen = uniform(split.seen);
+DEVICE void score_swapped(const Arguments& args, const Split& split, int length, int seen, Turns& at, Shared& shared) {
   Softmax softmax(shared);
   ROLLED for (int done = 0; done < length; done += TILE, at.next()) {
     if (SCORERS > 1 && at.skip--) continue;
@@ -55,8 +54,7 @@ DEVICE void score_swapped(const Arguments& args, const Split& split, Turns& at, 
 }
 
 // Most tiles are whole and fit the old shifts, so their weights are tried with no search for a maximum.
-DEVICE void score_upright(const Arguments& args, const Split& split, float scale, Turns& at, Shared& shared) {
-  int length = uniform(max(split.tokens, 1)), seen = uniform(split.seen);
+DEVICE void score_upright(const Arguments& args, const Split& split, int length, int seen, float scale, Turns& at, Shared& shared) {
   UprightScorer scorer(shared);
   ROLLED for (int done = 0; done < length; done += TILE, at.next()) {
     shared.tile_ring.wait_full(at.tile);
@@ -76,14 +74,15 @@ DEVICE void score_upright(const Arguments& args, const Split& split, float scale
 
 DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
   Turns at;
-  ROLLED for (SplitTurn split_turn;; split_turn.next()) {
-    shared.split_ring.wait_full(split_turn);
-    const Split& split = shared.splits[split_turn.stage];
+  ROLLED for (Stretch stretch;;) {
+    shared.split_ring.wait_full(stretch.turn);
+    const Split& split = shared.splits[stretch.turn.stage];
     if (uniform(split.workers) == 0) break;
     load_query(args, split, scale, shared);
-    if constexpr (UPRIGHT) score_upright(args, split, scale, at, shared);
-    else score_swapped(args, split, at, shared);
-    shared.split_ring.release(split_turn);
+    int length = max(stretch.tokens(args.shapes, split), 1), seen = uniform(split.seen - stretch.from);
+    if constexpr (UPRIGHT) score_upright(args, split, length, seen, scale, at, shared);
+    else score_swapped(args, split, length, seen, at, shared);
+    stretch.next(args.shapes, split, shared);
     sync(ALL_SCORERS, SCORERS * WARPGROUP);  // all are done with the query
   }
 }
@@ -91,21 +90,23 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
 template <class Results> DEVICE void accumulate_tiles(const Arguments& args, float unit, Shared& shared) {
   TileTurn tile;
   HandoffTurn turn;
-  ROLLED for (SplitTurn split_turn;; split_turn.next()) {
-    shared.split_ring.wait_full(split_turn);
-    const Split& split = shared.splits[split_turn.stage];
+  ROLLED for (Stretch stretch;;) {
+    shared.split_ring.wait_full(stretch.turn);
+    const Split& split = shared.splits[stretch.turn.stage];
     if (uniform(split.workers) == 0) break;
     Results out = {};
-    ROLLED for (int left = uniform(split.tokens);; left -= TILE, turn.next()) {
+    ROLLED for (int left = stretch.tokens(args.shapes, split);; left -= TILE, turn.next()) {
       shared.handoff_ring.wait_full(turn);
       accumulate(out, shared, tile, shared.handoffs[turn.stage]);
       tile.next();
       if (left <= TILE) break;
       shared.handoff_ring.release(turn);
     }
-    finish(args, split, out, unit, shared.handoffs[turn.stage]);
+    Handoff& handoff = shared.handoffs[turn.stage];
+    if (__builtin_expect(uniform(split.tokens) > args.shapes.stretch, false)) carry_over(args, stretch.from == 0, out, handoff);
+    if (stretch.last(args.shapes, split)) finish(args, split, out, unit, handoff);
     shared.handoff_ring.release(turn), turn.next();
-    shared.split_ring.release(split_turn);
+    stretch.next(args.shapes, split, shared);
   }
   arrive_as_warp(&shared.splits_finished);
 }

@@ -13,7 +13,10 @@ struct MergeArguments {  // `MERGE` in codec.py
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) merge(const __grid_constant__ MergeArguments args) {
-  auto lse_of = [&](i64 part) { return __ldg(args.lses + part * args.rows + blockIdx.x); };
+  auto lse_of = [&](i64 part) {  // FlashMLA marks an empty part with +inf
+    float lse = __ldg(args.lses + part * args.rows + blockIdx.x);
+    return lse == INF ? -INF : lse;
+  };
   float top = -3e38f, sum = 0;
   for (i64 part = 0; part < args.parts; ++part) top = fmaxf(top, lse_of(part));
   for (i64 part = 0; part < args.parts; ++part) sum += expf(lse_of(part) - top);

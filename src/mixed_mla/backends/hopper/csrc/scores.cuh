@@ -159,11 +159,11 @@ DEVICE void score(float (&s)[RESULTS], const Tokens& tokens, const Shared& share
   }
 }
 
-// `seen`: how many of the tile's tokens the request's first query sees.
+// `seen`: how many of the tile's tokens the request's first query sees. The NaN of a bad page stays.
 DEVICE void mask_causal(float (&scores)[RESULTS], const Shapes& shapes, u32 first_row, int seen) {
   first_row = afresh(first_row);
   UNROLL for (int i = 0; i < RESULTS; ++i) {
     u32 m = token(half_of(i)), n = row(row_of(i)), its_token = UPRIGHT ? n : m, its_row = UPRIGHT ? m : n;
-    if (int(its_token - shapes.heads.quotient(first_row + its_row)) >= seen) scores[i] = -INF;
+    if (int(its_token - shapes.heads.quotient(first_row + its_row)) >= seen) scores[i] -= INF;
   }
 }

@@ -6,7 +6,7 @@ using QueryPanels = Panels<ROWS>;
 constexpr int TILE_BYTES = TILE * Format::CHUNKS * 16;
 constexpr int SCALE_ROW_BYTES = 48;  // 18 bytes at any offset in a chunk
 
-enum Barrier { WHOLE_BLOCK, ALL_SCORERS, ALL_PRODUCERS, ONE_SCORER };  // the last plus its number
+enum Barrier { WHOLE_BLOCK, ALL_SCORERS, ALL_PRODUCERS, ALL_ACCUMULATORS, ONE_SCORER };  // the last plus its number
 
 DEVICE void arrive_as_warp(u64* barrier) {
   __syncwarp();

@@ -3,8 +3,9 @@
 #pragma once
 #include "consumer.cuh"
 
-// A new largest probability is set to 2^P_RESET, and may grow to 2^P_LIMIT.
-constexpr float P_RESET = IN_FP16 ? 8 : 0, P_LIMIT = P_RESET + 7;
+// A new largest probability is set to 2^P_RESET, and may grow to 2^P_LIMIT. fp16 ends at 2^-24, so there the
+// largest stays near the top, which leaves room for faint ones.
+constexpr float P_RESET = IN_FP16 ? 12 : 0, P_LIMIT = IN_FP16 ? 15.99f : 7;
 constexpr float NO_SHIFT = -3e38f;  // finite, so that a row which sees nothing subtracts no -inf from -inf
 
 DEVICE int scorer() { return SCORERS > 1 ? warpgroup() - FIRST_SCORER : 0; }
