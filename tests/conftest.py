@@ -1,8 +1,12 @@
 """The fixtures that run each test on every back end and device at hand."""
 
 import os
+import shutil
+from collections import defaultdict
 from contextlib import nullcontext
+from hashlib import sha256
 from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -17,7 +21,10 @@ from mixed_mla import dispatch  # noqa: E402
 MARKS = {
     "large": "takes gigabytes of address space, or tens of thousands of requests",
     "compiles": "runs torch.compile",
+    "emulated": "takes how many of its cases each emulator runs by default: a count, or None for all",
 }
+# With no card, the GPU back ends run so many cases of each test on the CPU. Triton's is the slower way.
+EMULATED_CASES = {EMULATED: 2, INTERPRETED: 1}
 
 torch.set_num_threads(1)
 settings.register_profile(
@@ -31,7 +38,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def available_targets(config: pytest.Config) -> list[Target]:
+def available_targets() -> list[Target]:
     devices = [torch.device("cpu"), *([torch.device("cuda", 0)] if torch.cuda.is_available() else [])]
     return [
         Target(name, device)
@@ -41,18 +48,23 @@ def available_targets(config: pytest.Config) -> list[Target]:
     ]
 
 
+def emulators() -> list[Target]:
+    needs = {EMULATED: shutil.which("g++"), INTERPRETED: find_spec("triton")}
+    return [target for target, found in needs.items() if found]
+
+
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=dispatch.BACKENDS, help="test this back end alone")
-    parser.addoption("--emulate", action="store_true", help="run a GPU back end's kernels on the CPU")
+    parser.addoption("--emulate", action="store_true", help="run every case on the GPU back ends' emulators")
 
 
 def pytest_configure(config):
     for name, meaning in MARKS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     wanted = config.getoption("backend")
-    config.targets = [target for target in available_targets(config) if wanted in (None, target.backend)]
-    if config.getoption("emulate"):
-        config.targets = [INTERPRETED if wanted == "triton" else EMULATED]
+    targets = [] if config.getoption("emulate") else available_targets()
+    targets += [x for x in emulators() if x.backend not in (target.backend for target in targets)]
+    config.targets = [target for target in targets if wanted in (None, target.backend)]
     if not config.targets:
         raise pytest.UsageError(f"Back end {wanted!r} is not available here. `mixed-mla info` says why.")
 
@@ -60,6 +72,31 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
         metafunc.parametrize("target", metafunc.config.targets, ids=str, indirect=True)
+
+
+def emulated_cases(item, target):
+    if {"large", "compiles", "gpu"} & {*item.keywords, *item.fixturenames}:
+        return 0
+    if item.config.getoption("emulate"):
+        return None
+    mark = item.get_closest_marker("emulated")
+    return mark.args[0] if mark else EMULATED_CASES[target]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps a sample of each test's emulated cases, chosen by their names alone."""
+    cases = defaultdict(list)
+    for item in items:
+        if (
+            target := item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        ) in EMULATED_CASES:
+            cases[item.function, target].append(item)
+    left_out = set()
+    for (_, target), own in cases.items():
+        if (count := emulated_cases(own[0], target)) is not None:
+            left_out.update(sorted(own, key=lambda item: sha256(item.name.encode()).digest())[count:])
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture
@@ -101,6 +138,18 @@ def kernels_loaded(gpu):
     dispatch.prepare.cache_clear()
     load.cache_clear()
     return lambda: load.cache_info().misses
+
+
+@pytest.fixture
+def short_stretches(target, monkeypatch):
+    """A GPU back end starts its sums afresh after each 128 tokens, as it does in a very long request."""
+    if target.backend == "cpu":
+        pytest.skip("the CPU back end has no stretches")
+    module = {"hopper": "hopper.arguments", "triton": "triton.plan"}[target.backend]
+    monkeypatch.setattr(f"mixed_mla.backends.{module}.STRETCH", 128)
+    dispatch.prepare.cache_clear()
+    yield
+    dispatch.prepare.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import threading
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -49,7 +50,7 @@ def _gfx950_conversion(text, constraints, arguments, dtype, **_):
     """v_cvt_scalef32_pk_bf16_fp4: the byte that op_sel picks, its low nibble first, times a float32."""
     low, high = map(int, re.fullmatch(r"v_cvt_scalef32_pk_bf16_fp4 .* op_sel:\[(\d),(\d),0\]", text).groups())
     words, factors = (torch.from_numpy(np.array(x.handle.data, order="C")) for x in arguments)
-    byte, table = words >> 8 * (low + 2 * high), torch.tensor([*E2M1, *(-x for x in E2M1)])
+    byte, table = words >> 8 * (low + 2 * high), torch.tensor([*E2M1, *(-x for x in E2M1)], device="cpu")
     pairs = table[torch.stack([byte & 15, byte >> 4 & 15], -1)] * factors.view(torch.float32)[..., None]
     return tl.tensor(
         TensorHandle(pairs.bfloat16().view(torch.int32)[..., 0].numpy(), dtype), arguments[0].type
@@ -84,6 +85,7 @@ def _interpreting():
             mock.patch.object(backend.arguments, "of_first_lane", lambda x: x),
             mock.patch.object(tl, "condition", lambda value, **_: value),
             np.errstate(all="ignore"),
+            warnings.catch_warnings(action="ignore", category=RuntimeWarning),
         ):
             undo.enter_context(patch)
         yield

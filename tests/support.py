@@ -89,7 +89,7 @@ def serving_cpu(backend):
             yield
         finally:
             dispatch.prepare.cache_clear()
-            dispatch.for_device.cache_clear()
+            dispatch.for_format.cache_clear()
 
 
 def assert_close(got, want, label="out"):

@@ -1,5 +1,6 @@
 """decode against float64, over lengths and over the range of values."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -30,11 +31,13 @@ def test_lengths_round_the_edges_of_tiles(target, format, layout):
 
 
 @every_format
+@pytest.mark.emulated(0)
 def test_a_long_request_among_short_ones(target, format):
     target.check(make_problem(format, [3, 9001, 0, 70, 1], layout="paged"))
 
 
 @every_format
+@pytest.mark.emulated(0)
 def test_more_requests_than_a_gpu_has_processors(target, format):
     target.check(make_problem(format, [request * 7 % 23 for request in range(300)]))
 
@@ -109,6 +112,67 @@ def test_a_maximum_that_moves_does_not_overflow(target, format, scores, heads, w
 
 
 @every_format
+@pytest.mark.parametrize(("layout", "heads"), [("ragged", 16), ("paged", 10), ("page_list", 32)])
+@pytest.mark.parametrize("score_std", [1, 30])
+@split_or_whole
+@pytest.mark.emulated(4)
+@pytest.mark.usefixtures("short_stretches")
+def test_the_stretches_of_a_split_are_joined(target, format, layout, heads, score_std, whole):
+    """A GPU splits only a longer request so that each part has several stretches."""
+    lengths = [257, 60_000 if target.on_gpu and not whole else 1100, 0, 128]
+    q_len = 1 if heads == 16 else 2
+    problem = make_problem(format, lengths, layout=layout, heads=heads, q_len=q_len, score_std=score_std)
+    target.check(problem, batch_invariant=whole)
+
+
+@pytest.mark.parametrize("format", ["fp16", "mxfp4"])
+@few_or_many_heads
+@pytest.mark.usefixtures("short_stretches")
+def test_a_stretch_may_be_empty_or_bad(target, format, heads):
+    problem = make_problem(format, [400, 400], layout="sparse", heads=heads)
+    indices = problem.layout._tensors[1]
+    indices[0, 0, :128] = indices[0, 0, 256:384] = -1
+    indices[1, 0, 5] = 10**6
+    problem.slots[0] = indices[0, 0][indices[0, 0] >= 0].long()
+    out, lse = target.decode(problem, fill=0, batch_invariant=True)
+    assert out[1].isnan().all() and lse[1].isnan().all()
+    assert_solves(problem, out, lse, but={1})
+
+
+def repeated(problem, times):
+    """The problem's one request, of whole pages, over and over. That changes no result but the LSE."""
+    _, table, lengths = problem.layout._tensors
+    return replace(problem, layout=mla.Paged(table[:, :-1].repeat(1, times), lengths * times))
+
+
+@pytest.mark.large
+@every_format
+@few_or_many_heads
+def test_a_long_sum_on_one_worker_does_not_drift(target, format, heads):
+    """The channels have a mean, so the sums grow, and what matrix units cut off adds up."""
+    if target.backend == "cpu" and (format, heads) != ("bf16", 16):
+        pytest.skip("the CPU back end sums alike in every format")
+    problem = make_problem(format, [4096], layout="paged", heads=heads)
+    mla.append(problem.cache, torch.randn(4096, 576) + torch.randn(576), problem.slots[0], backend="cpu")
+    times = 4096 if target.on_gpu else 256
+    out, lse = target.decode(repeated(problem, times), batch_invariant=True)
+    assert_solves(problem, out, lse - math.log(times))
+
+
+@every_format
+@few_or_many_heads
+def test_faint_tokens_count_behind_a_dominant_one_of_value_zero(target, format, heads):
+    """They are all that there is of the result. usage.md gives this gap as the limit."""
+    size = 4096 if format == "fp16" else 1  # the result must lie in its type's range
+    problem = make_problem(format, [200], heads=heads, magnitude=size)
+    latents = size * torch.randn(200, 576)
+    latents[:, 512:], latents[0], latents[0, 512:] = 0, 0, 4 * size
+    mla.append(problem.cache, latents, problem.slots[0], backend="cpu")
+    problem.q[..., 512:] = 19 / problem.softmax_scale / (256 * size)
+    target.check(problem, batch_invariant=True)
+
+
+@every_format
 @every_layout
 def test_lse_is_the_natural_log_with_the_scale_included(target, format, layout):
     problem = replace(make_problem(format, [1, 77], layout=layout), softmax_scale=0.135)
@@ -172,6 +236,7 @@ def test_tokens_of_zeros_give_zeros(target, format):
 @every_format
 @pytest.mark.parametrize("layout", ["paged", "page_list", "sparse"])
 @pytest.mark.parametrize("page_size", [1, 2, 8, 16, 64, 256])
+@pytest.mark.emulated(0)
 def test_every_token_counts_at_any_page_size(target, format, layout, page_size):
     """Each head's query is one of the keys, which then dominates: that key must come back."""
     problem = make_problem(format, [272], layout=layout, page_size=page_size)
@@ -186,6 +251,7 @@ def test_every_token_counts_at_any_page_size(target, format, layout, page_size):
 
 
 @every_format
+@pytest.mark.emulated(0)
 def test_every_token_counts_in_a_request_that_is_split(target, format):
     problem = make_problem(format, [2048], heads=128, q_len=2, causal=False)
     keys = values_of(problem.cache, problem.slots[0])

@@ -1,10 +1,11 @@
 """Values on the device that point outside their tensors: decode survives them, and validate names them."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
-from support import UNWRITTEN, assert_close, assert_solves, every_layout, ints
+from support import UNWRITTEN, assert_close, assert_solves, every_layout, ints, token_bytes
 
 import mixed_mla as mla
 from mixed_mla import reference
@@ -105,6 +106,16 @@ def test_a_bad_slot_in_one_sparse_list_spares_the_requests_other_queries(target)
     assert_solves(problem, out, lse, but={2})
 
 
+@pytest.mark.parametrize(("page_size", "heads"), [(64, 16), (1, 16), (64, 64)])
+@pytest.mark.emulated(None)
+def test_a_bad_page_spoils_the_queries_that_the_causal_mask_hides_it_from(target, page_size, heads):
+    problem = make_problem("bf16", [65, 9], layout="paged", page_size=page_size, heads=heads, q_len=2)
+    problem.layout._tensors[INDICES][0, 64 // page_size] = 10**6
+    out, lse = decode_between_guards(target, problem)
+    assert out[0].isnan().all() and lse[0].isnan().all()
+    assert_solves(problem, out, lse, but={0})
+
+
 def test_a_bad_page_spoils_every_query_of_a_packed_request(target):
     problem = make_problem("bf16", [40, 90, 9], layout="paged", q_len=[1, 5, 2])
     problem.layout._tensors[INDICES][1, 0] = 10**6
@@ -142,6 +153,42 @@ def test_validate_accepts_garbage_that_decode_does_not_use(target, layout):
     problem = target.put(make_problem("mxfp4", [13, 0, 70], layout=layout, page_size=4))
     options = {"softmax_scale": 0.1, "return_lse": True, "backend": target.backend}
     assert mla.validate(problem.q, problem.cache, problem.layout, **options) is None
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, 1e-45, torch.inf, torch.nan])
+def test_validate_names_a_scale_that_ruins_every_result(target, value):
+    problem = target.put(make_problem("fp8", [9]))
+    arguments, bad = (problem.cache, problem.layout), target.put(torch.tensor(value))
+    with pytest.raises(ValueError, match="q_scale is"):
+        mla.validate(problem.q.to(torch.float8_e4m3fn), *arguments, q_scale=bad, backend=target.backend)
+    problem.cache.scales.copy_(bad)
+    with pytest.raises(ValueError, match="cache's scale is"):
+        mla.validate(problem.q, *arguments, backend=target.backend)
+
+
+@pytest.mark.parametrize(
+    ("format", "value"), [("mxfp4", torch.nan), *(("fp8_block", x) for x in (torch.nan, torch.inf, -2.0))]
+)
+@every_layout
+def test_validate_names_a_visible_token_with_a_bad_scale(target, format, value, layout):
+    problem = make_problem(format, [9, 70], layout=layout)
+    slot = int(problem.slots[1][66])
+    if format == "mxfp4":
+        problem.cache.scales.view(-1, 18)[slot, 17] = 0xFF
+    else:
+        token_bytes(problem.cache, slot)[524:528] = torch.tensor([value]).view(torch.uint8)
+    placed = target.put(problem)
+    with pytest.raises(ValueError, match=f"Request 1: slot {slot} has a scale of {value:g};"):
+        mla.validate(placed.q, placed.cache, placed.layout, backend=target.backend)
+
+
+def test_validate_refuses_just_the_mxfp4_scales_that_are_too_large_for_the_back_end(target):
+    problem = make_problem("mxfp4", [9])
+    for byte in 176, 177:
+        problem.cache.scales[3, 5] = byte
+        placed, served = target.put(problem), not target.decode(problem)[0].isnan().any()
+        with nullcontext() if served else pytest.raises(ValueError, match="slot 3 has a scale"):
+            mla.validate(placed.q, placed.cache, placed.layout, backend=target.backend)
 
 
 def test_a_length_past_the_limit_gives_nan_at_once(target):

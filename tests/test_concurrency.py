@@ -11,6 +11,7 @@ import torch
 from support import assert_same_bits, assert_solves, every_format, ints
 
 import mixed_mla as mla
+from mixed_mla.backends.streams import PER_THREAD
 from mixed_mla.testing import make_problem
 
 PATIENCE = 120  # seconds, after which work that takes milliseconds has hung
@@ -113,6 +114,29 @@ def test_several_threads_decode_at_once(target, own_streams):
         assert_all_solve(problem, kept)
 
 
+@pytest.mark.parametrize("heads", [16, 128])
+def test_threads_decode_at_once_on_their_default_streams_which_share_a_handle(pooled_gpu, heads):
+    problems = [make_problem("fp8", [1500, 9], heads=heads, seed=seed) for seed in range(4)]
+    placed, start = pooled_gpu.put(problems), Barrier(len(problems))
+    outs = [[problem.decode(backend=pooled_gpu.backend).zero_() for _ in range(30)] for problem in placed]
+
+    def work(problem, own):
+        with torch.cuda.stream(stream := torch.cuda.ExternalStream(PER_THREAD)):
+            for calls in own[:1], own:
+                start.wait(PATIENCE)
+                torch.cuda._sleep(50_000_000)  # calls pile up behind it, and then run side by side
+                for out in calls:
+                    problem.decode(out=out, backend=pooled_gpu.backend)
+            finish(stream)
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(len(problems)) as threads:
+        list(threads.map(work, placed, outs))
+    for problem, kept in zip(problems, outs, strict=True):
+        assert_all_solve(problem, kept)
+
+
+@pytest.mark.emulated(0)
 def test_decode_leaves_each_threads_autocast_as_it_was(target):
     problem, start = target.put(make_problem("bf16", [500])), Barrier(2)
 

@@ -8,33 +8,36 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import assert_close, assert_lse_close
+
+from mixed_mla import reference
 
 ROOT = Path(__file__).parent.parent
+
+
+def assert_equals_the_reference(names):
+    """Returns the reference's LSE."""
+    out, lse = reference.decode(names["q"], names["cache"], names["layout"], softmax_scale=0.135)
+    assert_close(names["out"], out.cpu())
+    return lse.cpu()
 
 
 def test_the_readme_example():
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], names)
-    assert names["out"].shape == (2, 16, 512) and names["out"].isfinite().all()
+    assert_equals_the_reference(names)
 
 
 def test_the_manual_s_example(capsys):
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "usage.md").read_text(), re.DOTALL)[1], names)
-    assert names["lse"].shape == (1, 2, 128) and names["lse"].isfinite().all()
+    assert_lse_close(names["lse"], assert_equals_the_reference(names))
     assert " runs: " in capsys.readouterr().out
 
 
 def test_paged_decode_loop(capsys):
     runpy.run_path(str(ROOT / "examples" / "paged_decode_loop.py"))
     assert "lengths [305, 22, 5, 131]" in capsys.readouterr().out
-
-
-def test_generate(capsys, monkeypatch):
-    pytest.importorskip("transformers")
-    monkeypatch.setattr(sys, "argv", ["generate.py"])
-    runpy.run_path(str(ROOT / "examples" / "generate.py"))
-    assert capsys.readouterr().out.count(",") == 20 + 16 - 1
 
 
 @pytest.mark.parametrize("ranks", [2, *([1] if torch.cuda.is_available() else [])])

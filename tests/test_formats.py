@@ -104,6 +104,24 @@ def test_fp8_block_holds_codes_then_scales_then_the_rotary_part(target):
 
 
 @pytest.mark.parametrize(
+    ("peak", "scale"),
+    [(1, 2**-8), (1.75, 2**-8), (1.7500001, 2**-7), (-449, 2), (1e-40, 2**-100), (3e38, 2.0**120)],
+)
+def test_an_fp8_block_scale_is_the_least_power_of_two_that_fits_its_peak(target, peak, scale):
+    """FlashMLA's reader for Blackwell keeps only a scale's exponent."""
+    data = quantize(target, token([float(peak)], at=130), "fp8_block").data[0]
+    assert data[516:520].view(torch.float32).item() == scale
+
+
+@pytest.mark.parametrize("shape", [(8, 36), (8, 1, 36), (8, 40)], ids=str)
+def test_fp4_with_a_scale_for_each_16_values_is_not_taken_for_mxfp4(shape):
+    data, scales = torch.zeros(8, 1, 288, dtype=torch.uint8), torch.zeros(shape, dtype=torch.uint8)
+    with pytest.raises(ValueError, match=r"each 16 values.*scales\[\.\.\., :18\]"):
+        mla.KVCache(data, "mxfp4", scales=scales)
+    assert mla.KVCache(data, "mxfp4", scales=scales[..., :18]).format == "mxfp4"
+
+
+@pytest.mark.parametrize(
     ("format", "data", "scales", "expected"),
     [
         ("fp8", "80 38 7e fe 01 7f ff", 0.5, [-0.0, 0.5, 224, -224, 2**-10, NAN, NAN]),
@@ -248,6 +266,7 @@ every_arrangement = pytest.mark.parametrize(
 
 @every_arrangement
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
+@pytest.mark.emulated(6)
 def test_dequantize_gathers_slots_or_reads_the_whole_cache(target, format, arrange, index_dtype):
     cache, slots = noise(format, 5, 6), ints([[29, 0, 7], [7, 6, 5]], index_dtype).T
     assert_same_bits(dequantize(target, arrange(cache), slots), defined_values(cache)[slots])
@@ -265,6 +284,7 @@ def test_dequantize_gives_zeros_for_padding_and_nan_outside_the_cache(target, fo
 
 @every_arrangement
 @pytest.mark.parametrize(("form", "index_dtype"), [(spread, torch.int32), (pair, torch.int64)])
+@pytest.mark.emulated(6)
 def test_append_writes_its_slots_and_not_a_byte_more(target, format, arrange, form, index_dtype):
     kv, slots = torch.randn(6, 576).bfloat16(), ints([29, -1, 0, 12, 11, -1], index_dtype)
     cache = noise(format, 5, 6)
@@ -279,6 +299,18 @@ def test_append_writes_its_slots_and_not_a_byte_more(target, format, arrange, fo
     for got, want in zip(placed._tensors, arrange(cache)._tensors, strict=True):
         if want is not None:
             assert_same_bits(storage_of(got), storage_of(want))
+
+
+@pytest.mark.parametrize("form", ["whole", "pair", "rope_apart"])
+def test_append_from_a_view_of_the_same_cache_moves_the_tokens(target, form):
+    count = 3000 if target.backend == "cpu" or target.on_gpu else 12  # more than are moved at once
+    tokens = torch.randn(count + 5, 576).bfloat16()
+    cache = target.put((rope_apart if form == "rope_apart" else with_tensors)(mla.KVCache(tokens)))
+    kv = cache.data[:count]
+    if form != "whole":
+        kv = kv[:, :512], cache.rope[:count] if form == "rope_apart" else kv[:, 512:]
+    mla.append(cache, kv, target.put(torch.arange(5, count + 5)), backend=target.backend)
+    assert_same_bits(mla.dequantize(cache, backend=target.backend)[5:], tokens[:count])
 
 
 @every_format

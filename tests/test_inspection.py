@@ -1,6 +1,8 @@
 """Choosing a back end, explain and warmup."""
 
+import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from support import UNWRITTEN, assert_solves, every_format, every_layout, ints, 
 
 import mixed_mla as mla
 from mixed_mla import dispatch
+from mixed_mla.formats import FORMATS
 from mixed_mla.testing import make_problem
 
 
@@ -26,7 +29,10 @@ def test_explain_names_the_back_end_and_its_configuration(target, format, layout
     problem = target.put(make_problem(format, [9], layout=layout))
     text = mla.explain(*arguments(problem), softmax_scale=0.1, return_lse=True, backend=target.backend)
     name, configuration = text.split(" runs: ")
-    assert name == target.backend and configuration
+    mode = {"ragged": "contiguous", "sparse": "slots"}.get(layout, "pages")
+    pattern = rf"{format}\b.*, addressing by {mode}, tiles of \d+ tokens by 16 query rows; .* equal shares.*"
+    assert name == target.backend
+    assert re.fullmatch("float32, in chunks of 1024 tokens" if name == "cpu" else pattern, configuration)
 
 
 def test_explain_has_a_verdict_on_each_back_end_and_decode_follows_it(target):
@@ -54,6 +60,39 @@ def test_looking_at_a_call_makes_decodes_checks(function):
         function(q[..., :512], cache, layout)
     with pytest.raises(TypeError, match="num_splits"):
         function(q, cache, layout, num_splits=4)
+    with pytest.raises(ValueError, match="softmax_scale is nan"):
+        function(q, cache, layout, softmax_scale=torch.nan)
+    with pytest.raises(TypeError, match="softmax_scale is a NoneType"):
+        function(q, cache, layout, softmax_scale=None)
+
+
+def test_a_format_that_a_back_end_does_not_list_is_declined(target, monkeypatch):
+    monkeypatch.setitem(FORMATS, "other", replace(FORMATS["fp8"], name="other"))
+    q, known, layout = arguments(target.put(make_problem("fp8", [9])))
+    cache, slots = mla.KVCache(known.data, "other", scales=known.scales), target.put(ints([0]))
+    for call in (
+        partial(mla.decode, q, cache, layout, softmax_scale=0.1),
+        partial(mla.append, cache, q[0, :1], slots),
+        partial(mla.dequantize, cache),
+    ):
+        with pytest.raises(ValueError, match=f"{target.backend}: it does not implement format 'other'"):
+            call(backend=target.backend)
+
+
+@pytest.mark.parametrize(
+    ("kind", "missing"),
+    [
+        ("options", "batch_invariant or causal"),
+        ("layouts", "layout 'ragged'"),
+        ("queries", "a q of torch.bfloat16"),
+    ],
+)
+def test_anything_else_that_a_back_end_does_not_list_is_declined(target, monkeypatch, kind, missing):
+    backend = dispatch.load(target.backend)
+    monkeypatch.setattr(backend, "SERVES", replace(backend.SERVES, **{kind: ()}))
+    dispatch.prepare.cache_clear()
+    with pytest.raises(ValueError, match=f"{target.backend}: it does not implement {missing}$"):
+        target.put(make_problem("bf16", [9])).decode(batch_invariant=True, backend=target.backend)
 
 
 @every_format
@@ -61,7 +100,11 @@ def test_warmup_reports_scratch_bytes_and_writes_nothing(target, format):
     problem = make_problem(format, [70, 9], layout="paged")
     placed, out = target.put((problem, torch.full((2, 16, 512), UNWRITTEN, dtype=problem.q.dtype)))
     size = mla.warmup(*arguments(placed), out=out, backend=target.backend)
-    assert isinstance(size, int) and 0 <= size < 2**30
+    # Two 16-bit partials and one float32 carry of 16 rows for each block; the CPU's chunk in four forms.
+    text = mla.explain(*arguments(placed), backend=target.backend)
+    blocks = re.search(r"(\d+) (?:blocks|programs)", text)
+    least = int(blocks[1]) * 16 * 512 * (2 * 2 + 4) if blocks else 4 * 1024 * 576 * 4
+    assert least < size < 1.1 * least
     assert (out.cpu() == UNWRITTEN).all()
     assert torch.equal(placed.cache.data.view(torch.uint8).cpu(), problem.cache.data.view(torch.uint8))
 

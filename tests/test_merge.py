@@ -56,9 +56,11 @@ def test_sequences_and_stacks_give_the_same_bits(target):
         assert_same_bits(got, want)
 
 
-def test_a_part_that_saw_nothing_is_not_read(target):
-    outs, lses = torch.randn(2, 2, 512), torch.tensor([[-torch.inf, -torch.inf], [1.5, -torch.inf]])
-    outs[lses.isneginf()] = torch.nan
+@pytest.mark.parametrize("empty", [-torch.inf, torch.inf], ids=["ours", "flash_mla"])
+@pytest.mark.emulated(None)
+def test_a_part_that_saw_nothing_is_not_read(target, empty):
+    outs, lses = torch.randn(2, 2, 512), torch.tensor([[empty, empty], [1.5, -torch.inf]])
+    outs[lses.isinf()] = torch.nan
     out, lse = merge(target, outs, lses)
     assert_close(out[0], outs[1, 0])
     assert_lse_close(lse, lses[1].double())

@@ -38,6 +38,7 @@ COMMON = {
     invariant=st.booleans(),
     options=st.fixed_dictionaries(COMMON),
 )
+@pytest.mark.emulated(0)
 def test_random_problems_equal_the_reference(target, layout, lengths, q_len, invariant, options):
     problem = make_problem(lengths=lengths, q_len=q_len, layout=layout, **options)
     assert_solves(problem, *target.decode(problem, batch_invariant=invariant))
@@ -50,6 +51,7 @@ def test_random_problems_equal_the_reference(target, layout, lengths, q_len, inv
     invariant=st.booleans(),
     options=st.fixed_dictionaries(COMMON),
 )
+@pytest.mark.emulated(0)
 def test_random_packed_problems_equal_the_reference(target, layout, requests, invariant, options):
     lengths, q_lens = zip(*requests, strict=True)
     problem = make_problem(lengths=lengths, q_len=q_lens, layout=layout, **options)
@@ -77,6 +79,7 @@ def test_batch_invariant_bits_do_not_depend_on_other_requests(target, format, la
 
 
 @pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.emulated(0)
 def test_batch_invariant_bits_hold_in_a_batch_that_fills_a_gpu(target, heads):
     assert_invariant(target, make_problem("fp8", [9] * 70 + [5000] + [20] * 70, heads=heads), 70)
 

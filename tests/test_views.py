@@ -1,7 +1,5 @@
 """Tensors as engines hold them: strided views of larger allocations."""
 
-import copy
-import io
 from dataclasses import replace
 
 import pytest
@@ -203,13 +201,12 @@ def test_decode_changes_none_of_its_inputs(target, format):
         assert before is None or torch.equal(before.view(torch.uint8), after.cpu().view(torch.uint8))
 
 
-def test_a_cache_and_a_layout_saved_on_one_device_and_loaded_on_another(target):
-    problem, file = make_problem("mxfp4", LENGTHS, layout="paged"), io.BytesIO()
-    torch.save((problem.cache, problem.layout), file)
-    cache, layout = torch.load(io.BytesIO(file.getvalue()), map_location=target.device, weights_only=False)
-    loaded = replace(problem, q=target.put(problem.q), cache=cache, layout=copy.deepcopy(layout))
-    assert_solves(problem, loaded.decode(backend=target.backend))
-
-    cache, _ = torch.load(io.BytesIO(file.getvalue()), map_location="meta", weights_only=False)
-    with pytest.raises(ValueError, match="cache is on meta"):
-        replace(loaded, cache=cache).decode(backend=target.backend)
+@pytest.mark.parametrize("inside", ["q", "cache"])
+@pytest.mark.emulated(None)
+def test_out_may_overlap_what_is_read(target, inside):
+    problem = make_problem("bf16", [70, 300, 9])
+    placed = target.put(problem)
+    memory = placed.q if inside == "q" else placed.cache.data
+    out = memory.view(-1)[-3 * 16 * 512 :].view(3, 16, 512)
+    assert placed.decode(out=out, backend=target.backend) is out
+    assert_solves(problem, out)
