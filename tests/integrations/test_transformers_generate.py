@@ -216,13 +216,14 @@ def test_a_step_compiles_to_one_graph_that_still_reads_the_mask(device):
 
 
 @torch.no_grad()
-def test_the_example_prints_the_tokens_that_the_stock_model_prefers(capsys, monkeypatch, decodes):
+def test_the_example_prints_the_tokens_of_the_stock_logits(capsys, monkeypatch, decodes):
     monkeypatch.setattr(sys, "argv", ["generate.py"])
     names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"))
-    model, printed = names["model"].float(), torch.tensor(ast.literal_eval(capsys.readouterr().out))
-    assert len(printed) == 20 + 16 and torch.equal(printed[:20], names["ids"][0])
+    model, printed = names["model"], ast.literal_eval(capsys.readouterr().out)
     assert decodes == ["fp8"] * 2 * 15
+    options = {"max_new_tokens": 16, "return_dict_in_generate": True, "output_logits": True}
+    logits = torch.cat(model.generate(names["ids"].to(model.device), **options).logits)
+    assert printed == names["ids"][0].tolist() + logits.argmax(1).tolist()
     disable(model)
-    logits = model(printed[None, :-1].to(model.device)).logits[0, 19:].cpu()
-    regret = logits.amax(1) - logits[range(16), printed[20:]]
-    assert regret.max() < BOUNDS["fp8"] * logits.std()  # rounding may break a near tie
+    want = model.float()(torch.tensor([printed[:-1]], device=model.device)).logits[0, 19:]
+    assert relative_error(logits, want) < 0.03

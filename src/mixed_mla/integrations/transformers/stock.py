@@ -94,9 +94,11 @@ def has_global_hooks() -> bool:
 
 def can_run_twice(body: nn.Module) -> bool:
     """Whether nothing inside would notice: no hook or stranger's code counts calls, and no dropout draws."""
-    return not any(
-        module.training
-        or (module is not body and has_hooks(module))
-        or not has_method_of(module, type(module), "forward")
-        for module in body.modules()
-    )
+    modules: list[Any] = [body]
+    for module in modules:  # at each step, so without the names that `modules()` spells out
+        if module.training or (module is not body and has_hooks(module)):
+            return False
+        if "forward" in vars(module) and not stands_for_class(module, "forward", module.forward):
+            return False
+        modules += [child for child in module._modules.values() if child is not None]
+    return all(is_shipped(kind.forward) for kind in set(map(type, modules)))
