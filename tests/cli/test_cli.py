@@ -230,10 +230,9 @@ def test_a_plot_without_matplotlib_is_refused_at_once(command, monkeypatch, tmp_
         ("bench --json old.json --plot missing/plot.png", "--plot"),
         ("bench --plot plot.txt", "--plot"),
         ("bench --plot plot.png --json plot.png", "--plot"),
-        ("bench --plot plot.png --json other/../plot.png --force", "both name"),
-        ("bench --json old.json", "--force"),
-        ("quality model --json old.json", "--force"),
-        ("quality model --json old.json --text ./old.json --force", "both name"),
+        ("bench --plot plot.png --json other/../plot.png", "both name"),
+        ("export -o old.json", "--force"),
+        ("quality model --json old.json --text ./old.json", "both name"),
     ],
 )
 def test_a_bad_argument_is_named_and_nothing_is_touched(

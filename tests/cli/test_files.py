@@ -30,20 +30,18 @@ def contents():
     return {path.name: path.read_bytes() for path in Path().iterdir()}
 
 
-@pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("content", [b"mine\n", b'{"results": []}', b"[]", b"\x89PNG\r\n\xff"])
-def test_anothers_file_is_spared_before_any_work(command, no_measuring, name, content):
-    Path(name).write_bytes(content)
-    status, _, error = command(*WRITERS[name], name)
-    assert (status, contents()) == (2, {name: content})
-    assert name in error and "--force" in error
+def test_export_spares_anothers_file_unless_it_is_forced(command):
+    Path("submission.py").write_text("mine")
+    status, _, error = command("export")
+    assert (status, contents()) == (2, {"submission.py": b"mine"})
+    assert "submission.py" in error and "--force" in error
+    assert command("export", "--force")[0] == 0
+    assert b"def custom_kernel" in contents()["submission.py"]
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_force_replaces_anothers_file_and_our_own_needs_none(command, name):
-    Path(name).write_text("mine")
-    assert command(*WRITERS[name], name, "--force")[0] == 0
-    assert Path(name).read_bytes() != b"mine"
+def test_a_second_run_replaces_the_firsts_file_and_leaves_no_draft(command, name):
+    assert command(*WRITERS[name], name)[0] == 0
     os.utime(name, (0, 0))
     assert command(*WRITERS[name], name)[0] == 0
     assert list(contents()) == [name]
@@ -75,14 +73,6 @@ def test_an_export_of_another_format_or_version_is_replaced(command, monkeypatch
         assert command("export", "--format", format)[0] == 0
         text = Path("submission.py").read_text()
         assert f"mixed-mla {version}" in text and f'\nFORMAT = "{format}"' in text
-
-
-def test_one_commands_report_is_not_replaced_by_anothers(command):
-    command(*BENCH, "--json", "report.json")
-    before = contents()
-    status, _, error = command("quality", "model", "--json", "report.json")
-    assert (status, contents()) == (2, before)
-    assert "--force" in error
 
 
 @pytest.mark.parametrize("name", ["submission.py", "report.json", "plot.png"])

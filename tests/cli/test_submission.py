@@ -108,11 +108,11 @@ def test_a_file_that_prints_is_judged_and_its_json_kept_with_no_reader_and_only_
     assert (status, result["failure"], result["right"]) == (0, None, True)
 
 
-def test_json_cannot_be_forced_onto_the_submission(command, tmp_path):
+def test_json_cannot_go_onto_the_submission(command, tmp_path):
     entry, link = tmp_path / "entry.py", tmp_path / "report.json"
     entry.write_text(PLAIN)
     link.symlink_to(entry)
-    status, _, error = command("bench", "--submission", entry, "--json", link, "--force")
+    status, _, error = command("bench", "--submission", entry, "--json", link)
     assert (status, entry.read_text()) == (2, PLAIN)
     assert "--json and --submission both name" in error
 

@@ -1,5 +1,6 @@
 """Keeps a run going whatever becomes of stdout and stderr, and whoever prints to them."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ class Stream:
     def __init__(self, stream: Any) -> None:
         self.stream = stream
         self.failure: OSError | None = None
-        stream.reconfigure(errors="backslashreplace")
+        if isinstance(stream, io.TextIOWrapper):  # a caller's StringIO encodes nothing
+            stream.reconfigure(errors="backslashreplace")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)

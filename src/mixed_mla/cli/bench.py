@@ -19,8 +19,6 @@ from .terminal import UsageError, say, track
 
 HELP = "check decode, then time it against a kernel that only reads the same bytes"
 
-REPORT_KEYS = {"device", "versions", "method", "results"}  # with --submission or without
-
 
 def _shape(text: str) -> Shape:
     match = re.fullmatch(r"(\d+)x(\d+)", text)
@@ -68,17 +66,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"also draw them, as {either(plot.SUFFIXES)}; needs matplotlib",
     )
-    files.add_force_option(parser)
 
 
-def _check_plot(path: Path, force: bool) -> None:
+def _check_plot(path: Path) -> None:
     if path.suffix.lower() not in plot.SUFFIXES:
         raise UsageError(f"--plot is {path}; expected a name that ends in {either(plot.SUFFIXES)}.")
     try:
         importlib.import_module("matplotlib.figure")
     except ImportError:
         raise UsageError("--plot needs matplotlib. Install it: pip install 'mixed-mla[plot]'") from None
-    files.check_output("--plot", path, "marked as a plot of `mixed-mla bench`", plot.is_ours, force)
+    files.check_writable("--plot", path)
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -98,9 +95,9 @@ def _check_options(arguments: argparse.Namespace) -> None:
             raise UsageError(f"--submission is {path}; expected a Python file.")
     files.check_distinct({"--json": arguments.json, "--plot": arguments.plot, "--submission": path})
     if arguments.plot:
-        _check_plot(arguments.plot, arguments.force)
+        _check_plot(arguments.plot)
     if arguments.json:
-        files.check_json(arguments.json, "bench", REPORT_KEYS, arguments.force)
+        files.check_writable("--json", arguments.json)
 
 
 def _run_suite(arguments: argparse.Namespace, shapes: list[Shape], device: torch.device) -> Report:

@@ -9,7 +9,7 @@ from pathlib import Path
 from .. import __version__
 from ..compat.gpumode import TASK_FORMATS
 from . import files
-from .terminal import say
+from .terminal import UsageError, say
 
 HELP = "write a one-file submission for the GPU MODE amd-mixed-mla leaderboard"
 
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="default: submission.py",
     )
-    files.add_force_option(parser)
+    parser.add_argument("--force", action="store_true", help="replace a file that is not an unedited export")
 
 
 def _gather(name: str, imports: set[str], bodies: dict[str, str]) -> None:
@@ -81,7 +81,13 @@ def _unedited(content: bytes) -> bool:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    files.check_output("--output", arguments.output, "an unedited export", _unedited, arguments.force)
-    files.write("--output", arguments.output, _sealed(source(arguments.format).encode()))
-    say(f"Wrote {arguments.output}, which reads the {arguments.format} cache.")
+    path = arguments.output
+    files.check_writable("--output", path)
+    if not arguments.force and path.is_file() and path.stat().st_size and not _unedited(path.read_bytes()):
+        raise UsageError(
+            f"--output would replace {path}, which is not an unedited export. "
+            "Name another file, or add --force."
+        )
+    files.write("--output", path, _sealed(source(arguments.format).encode()))
+    say(f"Wrote {path}, which reads the {arguments.format} cache.")
     return 0

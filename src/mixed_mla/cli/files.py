@@ -1,22 +1,15 @@
-"""The files that commands write. Each takes the place only of its like, and only once it is whole."""
+"""The files that commands write. Each takes the place of an earlier one only once it is whole."""
 
-import argparse
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
 
 from .terminal import UsageError
-
-LARGEST = 64 << 20  # bytes: far more than any file of ours, so a model's weights are not read to be refused
-
-
-def add_force_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--force", action="store_true", help="replace a file that this command did not write")
 
 
 @contextmanager
@@ -50,21 +43,12 @@ def check_distinct(paths: Mapping[str, Path | None]) -> None:
             raise UsageError(f"{first} and {second} both name {path}; expected two files.")
 
 
-def check_output(option: str, path: Path, like: str, is_like: Callable[[bytes], bool], force: bool) -> None:
-    """Finds before the work what would lose its result or another file, and leaves all as it was."""
+def check_writable(option: str, path: Path) -> None:
+    """Finds before the work what would lose its result, and leaves all as it was."""
     with _writing(option, path):
-        if _is_stream(path):
-            return
-        with _drafting(path) as (target, draft):
-            draft.touch()
-        if force or not target.exists():
-            return
-        with target.open("rb") as file:
-            content = file.read(LARGEST)
-    if content and not is_like(content):
-        raise UsageError(
-            f"{option} would replace {path}, which is not {like}. Name another file, or add --force."
-        )
+        if not _is_stream(path):
+            with _drafting(path) as (_, draft):
+                draft.touch()
 
 
 def write(option: str, path: Path, content: bytes) -> None:
@@ -77,19 +61,6 @@ def write(option: str, path: Path, content: bytes) -> None:
             if target.exists():
                 shutil.copymode(target, draft)
             draft.replace(target)
-
-
-def check_json(path: Path, command: str, keys: Set[str], force: bool) -> None:
-    """Every report of the command has these keys."""
-
-    def is_report(content: bytes) -> bool:
-        try:
-            record = json.loads(content)
-        except (ValueError, RecursionError):
-            return False
-        return isinstance(record, dict) and keys <= record.keys()
-
-    check_output("--json", path, f"a report of `mixed-mla {command}`", is_report, force)
 
 
 def write_json(path: Path, record: object) -> None:

@@ -7,7 +7,6 @@ from ..bench.results import Report, Result
 from .table import heading
 
 SUFFIXES = (".png", ".svg", ".pdf")
-TITLE = "A plot by mixed-mla bench"  # in the metadata, which all three types of file keep as plain text
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {
     "bf16": "#0072B2",
@@ -104,10 +103,6 @@ def _legend(figure: Any, report: Report) -> None:
     )
 
 
-def is_ours(content: bytes) -> bool:
-    return TITLE.encode() in content
-
-
 def draw(report: Report, suffix: str) -> bytes:
     from matplotlib.figure import Figure
 
@@ -129,7 +124,5 @@ def draw(report: Report, suffix: str) -> bytes:
     times.set_title(heading(report), loc="left", size=9, color=FAINT)
     _legend(figure, report)
     file = io.BytesIO()
-    figure.savefig(
-        file, format=suffix[1:], metadata={"Title": TITLE}, dpi=150, bbox_inches="tight", pad_inches=0.15
-    )
+    figure.savefig(file, format=suffix[1:], dpi=150, bbox_inches="tight", pad_inches=0.15)
     return file.getvalue()

@@ -17,7 +17,6 @@ HELP = "measure what each cache format costs a model, against a bf16 cache"
 
 DEFAULT_FORMATS = ("fp8", "fp8_block", "mxfp4")
 SHORTEST = 64  # tokens in a window
-REPORT_KEYS = {"model", "mla", "tokens", "window", "results"}
 
 
 def _count(text: str) -> int:
@@ -42,7 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"any of {either(FORMATS)} (default: {' '.join(DEFAULT_FORMATS)})",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
-    files.add_force_option(parser)
 
 
 def _text(path: Path | None) -> str:
@@ -100,7 +98,7 @@ def _show(record: Mapping[str, Any], results: Sequence[Any]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     files.check_distinct({"--json": arguments.json, "--text": arguments.text})
     if arguments.json:
-        files.check_json(arguments.json, "quality", REPORT_KEYS, arguments.force)
+        files.check_writable("--json", arguments.json)
     text = _text(arguments.text)
     model, tokenizer = _load(arguments.model)
     from ..quality.measure import PROMPT, Form, has_latents, measure
