@@ -101,4 +101,4 @@ def can_run_twice(body: nn.Module) -> bool:
         if "forward" in vars(module) and not stands_for_class(module, "forward", module.forward):
             return False
         modules += [child for child in module._modules.values() if child is not None]
-    return all(is_shipped(kind.forward) for kind in set(map(type, modules)))
+    return all(is_shipped(kind.forward) for kind in {module.__class__ for module in modules})
