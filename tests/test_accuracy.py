@@ -162,13 +162,13 @@ def test_a_long_sum_on_one_worker_does_not_drift(target, format, heads):
 @every_format
 @few_or_many_heads
 def test_faint_tokens_count_behind_a_dominant_one_of_value_zero(target, format, heads):
-    """They are all that there is of the result. usage.md gives this gap as the limit."""
+    """They are all that there is of the result. usage.md gives these gaps as the limits."""
     size = 4096 if format == "fp16" else 1  # the result must lie in its type's range
     problem = make_problem(format, [200], heads=heads, magnitude=size)
     latents = size * torch.randn(200, 576)
     latents[:, 512:], latents[0], latents[0, 512:] = 0, 0, 4 * size
     mla.append(problem.cache, latents, problem.slots[0], backend="cpu")
-    problem.q[..., 512:] = 19 / problem.softmax_scale / (256 * size)
+    problem.q[..., 512:] = (19 if heads <= 16 else 16) / problem.softmax_scale / (256 * size)
     target.check(problem, batch_invariant=True)
 
 

@@ -100,10 +100,14 @@ def test_warmup_reports_scratch_bytes_and_writes_nothing(target, format):
     problem = make_problem(format, [70, 9], layout="paged")
     placed, out = target.put((problem, torch.full((2, 16, 512), UNWRITTEN, dtype=problem.q.dtype)))
     size = mla.warmup(*arguments(placed), out=out, backend=target.backend)
-    # Two 16-bit partials and one float32 carry of 16 rows for each block; the CPU's chunk in four forms.
+    # Two or three 16-bit partials and one float32 carry, of 16 rows, for each block; the CPU's chunk in four forms.
     text = mla.explain(*arguments(placed), backend=target.backend)
     blocks = re.search(r"(\d+) (?:blocks|programs)", text)
-    least = int(blocks[1]) * 16 * 512 * (2 * 2 + 4) if blocks else 4 * 1024 * 576 * 4
+    least = (
+        int(blocks[1]) * 16 * 512 * (2 * (3 if target.backend == "hopper" else 2) + 4)
+        if blocks
+        else 4 * 1024 * 576 * 4
+    )
     assert least < size < 1.1 * least
     assert (out.cpu() == UNWRITTEN).all()
     assert torch.equal(placed.cache.data.view(torch.uint8).cpu(), problem.cache.data.view(torch.uint8))

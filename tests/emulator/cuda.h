@@ -9,6 +9,7 @@
 #define __constant__
 #define __grid_constant__
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define threadIdx machine::thread_index
 #define blockIdx machine::block_index

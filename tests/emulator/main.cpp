@@ -1,4 +1,6 @@
 // A library that launches KERNEL, from the file SOURCE.
+#include <array>  // before __noinline__, which the standard library uses, becomes a macro
+
 #include "cuda.h"
 #include SOURCE
 

@@ -93,7 +93,7 @@ def test_growth_keeps_the_tokens_that_were_cached_and_moves_with_its_sequence(de
     after = cache.layers[1].keys[[1, 0]]
     assert torch.equal(after[1, :, :20], before[1])
     assert relative_error(after[0, :, :20], before[0]) < 5e-3  # the least values become subnormal
-    assert after[0, :, 20:].std() == pytest.approx(50, rel=0.05)
+    assert after[0, :, 20:].std().item() == pytest.approx(50, rel=0.05)
 
 
 def test_a_step_is_repeated_only_if_it_outgrows_its_scale_and_no_hook_would_see_that(model, monkeypatch):

@@ -18,8 +18,8 @@ _lock = threading.Lock()
 
 
 def partial_bytes(device: torch.device, rows: int) -> int:
-    """For each SM, two of csrc/partials.cuh's `Partial` and one of csrc/stretch.cuh's `Carry`."""
-    return driver.sm_count(device) * rows * (2 * (2 * LATENT + 64) + 4 * LATENT + 16)
+    """For each SM, two of csrc/partials.cuh's `Partial` and one of csrc/stretch.cuh's `Carry`, which has a third."""
+    return driver.sm_count(device) * rows * (3 * (2 * LATENT + 64) + 4 * LATENT + 64)
 
 
 @cache

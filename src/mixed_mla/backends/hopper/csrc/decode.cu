@@ -102,9 +102,7 @@ template <class Results> DEVICE void accumulate_tiles(const Arguments& args, flo
       if (left <= TILE) break;
       shared.handoff_ring.release(turn);
     }
-    Handoff& handoff = shared.handoffs[turn.stage];
-    if (__builtin_expect(uniform(split.tokens) > args.shapes.stretch, false)) carry_over(args, stretch.from == 0, out, handoff);
-    if (stretch.last(args.shapes, split)) finish(args, split, out, unit, handoff);
+    finish(args, split, stretch, out, unit, shared.handoffs[turn.stage]);
     shared.handoff_ring.release(turn), turn.next();
     stretch.next(args.shapes, split, shared);
   }

@@ -81,11 +81,3 @@ DEVICE void store_partial(Partial& partial, const Output& out, float unit, const
       if (quad() < OWN_ROWS) store_relaxed(partial.weights[4 * side(own) + warp()] + own_row, weight);
   }
 }
-
-template <class Results>
-DEVICE void finish(const Arguments& args, const Split& split, const Results& out, float unit, const Handoff& handoff) {
-  if (uniform(split.workers) > 1) return store_partial(Partials(args, split).of(split.rank), out, unit, handoff);
-  store_output(args, split, out, unit, handoff);
-  u32 row = threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
-  if (args.lse && row < split.rows) store_lse(args, split, row, lse_of(handoff, row));
-}

@@ -3,9 +3,10 @@
 #pragma once
 #include "consumer.cuh"
 
-// A new largest probability is set to 2^P_RESET, and may grow to 2^P_LIMIT. fp16 ends at 2^-24, so there the
-// largest stays near the top, which leaves room for faint ones.
-constexpr float P_RESET = IN_FP16 ? 12 : 0, P_LIMIT = IN_FP16 ? 15.99f : 7;
+// A new largest probability is set to 2^P_RESET, and may grow to 2^P_LIMIT. fp16 ends at 2^-24, so a higher
+// reset keeps fainter tokens, but has to be repeated more often. Only with 16 rows is there time to spare for that.
+constexpr float P_RESET = !IN_FP16 ? 0 : ROWS == 16 ? 12 : 8,
+                P_LIMIT = !IN_FP16 ? 7 : ROWS == 16 ? 15.99f : 15;
 constexpr float NO_SHIFT = -3e38f;  // finite, so that a row which sees nothing subtracts no -inf from -inf
 
 DEVICE int scorer() { return SCORERS > 1 ? warpgroup() - FIRST_SCORER : 0; }

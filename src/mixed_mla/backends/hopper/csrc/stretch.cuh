@@ -17,40 +17,70 @@ struct Stretch {
   }
 };
 
-constexpr int CARRIERS = ACCUMULATORS * WARPGROUP, CARRIED_FOURS = ROWS * LATENT / 4 / CARRIERS;
+constexpr int CARRIERS = ACCUMULATORS * WARPGROUP;
 
-// What a block keeps of a split's earlier stretches. These lie after the partials.
+// Through this a block joins a split's stretches. These lie after the partials.
 struct Carry {
-  struct alignas(16) Row {
-    float shift, sum;
-    float old_factor, new_factor;  // that bring the earlier stretches, and this one, to that shift
-  };
-  Row rows[ROWS];
-  float4 fours[CARRIED_FOURS][CARRIERS];  // each thread's registers
+  Partial newest;
+  float sums[ROWS * ROW_CELLS][8];    // for each cell, the stretches' results, weighed by 2^(LSE - top)
+  float2 totals[ROWS * ROW_CELLS / 8];  // for each 8 cells: that top, and the sum of the weights
 };
+DEVICE Carry& carry_of(const Arguments& args) { return ((Carry*)((Partial*)args.partials + 2 * gridDim.x))[blockIdx.x]; }
 
-// Adds the earlier stretches to this one, in `out` and `handoff`, and keeps the total for the next.
-template <class Results> DEVICE void carry_over(const Arguments& args, bool first, Results& out, Handoff& handoff) {
-  Carry& carry = ((Carry*)((Partial*)args.partials + 2 * gridDim.x))[blockIdx.x];
-  u32 thread = afresh(threadIdx.x) - FIRST_ACCUMULATOR * WARPGROUP;
-  if (thread < ROWS) {
-    Carry::Row old = first ? Carry::Row{NO_SHIFT} : carry.rows[thread];
-    float shift = fmaxf(old.shift, handoff.shifts[thread]);
-    float old_factor = exp2_fast(old.shift - shift), new_factor = exp2_fast(handoff.shifts[thread] - shift);
-    float sum = old.sum * old_factor + sum_of(handoff, thread) * new_factor;
-    carry.rows[thread] = {shift, sum, old_factor, new_factor};
-    handoff.shifts[thread] = shift, handoff.per_warp[thread] = {sum};
+// A cell of the whole split, `x` times `factor`, goes to the output or to the worker's partial.
+DEVICE void finish_cell(const Arguments& args, const Split& split, u32 cell, const float (&x)[8], float factor, float lse) {
+  u32 row = cell / ROW_CELLS, pairs[4];
+  if (uniform(split.workers) == 1) {
+    UNROLL for (int m = 0; m < 4; ++m) pairs[m] = pack(args.shapes.out_type == FP16, x[2 * m] * factor, x[2 * m + 1] * factor);
+    if (row >= split.rows) return;
+    store_cell(place_of(args, split, row, cell / 32 % 2, cell / 8 % 4, cell % 8), pairs);
+    if (args.lse && cell % ROW_CELLS == 0) store_lse(args, split, row, lse);
+    return;
   }
-  sync(ALL_ACCUMULATORS, CARRIERS);
-  UNROLL for (int four = 0; four < CARRIED_FOURS; ++four) {
-    float* x = (float*)out + 4 * four;
-    float4 old = first ? float4{} : carry.fours[four][thread];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      int result = (4 * four + i) % RESULTS;
-      const Carry::Row& own = carry.rows[UPRIGHT ? upright_row(half_of(result)) : row(row_of(result))];
-      x[i] = fmaf((&old.x)[i], own.old_factor, x[i] * own.new_factor);
-    }
-    carry.fours[four][thread] = {x[0], x[1], x[2], x[3]};
+  float bound = 0;
+  UNROLL for (int i = 0; i < 8; ++i) bound += fabsf(x[i]);
+  UNROLL for (int step = 1; step < 8; step *= 2) bound += __shfl_xor_sync(~0u, bound, step);
+  int exponent = partial_exponent(__float_as_uint(bound) >> 16);
+  UNROLL for (int m = 0; m < 4; ++m) pairs[m] = pack_fp16(x[2 * m] * power_of_two(-exponent), x[2 * m + 1] * power_of_two(-exponent));
+  Partial& partial = Partials(args, split).of(split.rank);
+  store_relaxed(partial.cells + cell, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+  if (cell % 8 == 0) store_relaxed(partial.weights[cell / 8 % 8] + row, float2{lse, factor * power_of_two(exponent)});
+}
+
+// Adds the newest stretch to the earlier ones. It is a real call, which puts its code last: inline, it would push
+// code that every launch runs past the first 64 KB, and cost a short call a microsecond. The compiler must
+// see that a warp stays together in it, or it makes slower code of the caller.
+__device__ __noinline__ void join_stretch(const Arguments& args, const Split& split, bool first, bool last) {
+  Carry& carry = carry_of(args);
+  sync(ALL_ACCUMULATORS, CARRIERS);  // the newest is whole
+  ROLLED for (u32 base = 0; base < ROWS * ROW_CELLS; base += CARRIERS) {
+    u32 cell = base + threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
+    float2 weight = load_relaxed(carry.newest.weights[cell / 8 % 8] + cell / ROW_CELLS);
+    float2 old = first ? float2{NO_SHIFT, 0} : carry.totals[cell / 8];
+    uint4 newest = load_relaxed(carry.newest.cells + cell);
+    u32 pairs[4] = {newest.x, newest.y, newest.z, newest.w};
+    float top = fmaxf(old.x, weight.x), decay = exp2_fast(old.x - top), share = exp2_fast(weight.x - top);
+    float total = fmaf(old.y, decay, share), x[8];
+    float* sums = carry.sums[cell];
+    UNROLL for (int i = 0; i < 8; ++i)
+      sums[i] = x[i] = fmaf(unpack(true, pairs[i / 2], i % 2), share * weight.y, first ? 0 : sums[i] * decay);
+    __syncwarp();  // all have read the totals
+    if (cell % 8 == 0) carry.totals[cell / 8] = {top, total};
+    if (uniform(last)) finish_cell(args, split, cell, x, total == 0 ? 0 : 1 / total, top + __log2f(total));
   }
-  sync(ALL_ACCUMULATORS, CARRIERS);  // all have read the factors
+  sync(ALL_ACCUMULATORS, CARRIERS);  // the newest may be replaced
+}
+
+// The end of a stretch: the output if the request is this worker's alone, and a partial if not.
+template <class Results>
+DEVICE void finish(const Arguments& args, const Split& split, const Stretch& stretch, const Results& out, float unit, const Handoff& handoff) {
+  bool joined = uniform(split.tokens) > args.shapes.stretch;
+  if (joined || uniform(split.workers) > 1) {
+    store_partial(joined ? carry_of(args).newest : Partials(args, split).of(split.rank), out, unit, handoff);
+    if (joined) join_stretch(args, split, stretch.from == 0, stretch.last(args.shapes, split));
+    return;
+  }
+  store_output(args, split, out, unit, handoff);
+  u32 row = threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
+  if (args.lse && row < split.rows) store_lse(args, split, row, lse_of(handoff, row));
 }

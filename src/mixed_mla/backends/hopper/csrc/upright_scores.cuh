@@ -47,21 +47,16 @@ struct UprightScorer {
   // Stores the weights of s * gain. Returns whether all of the warp's are within P_LIMIT.
   DEVICE bool weigh(float gain, Handoff& handoff) {
     added[0] = added[1] = 0;
-    u32 top = 0;
     UNROLL for (int i = 0; i < RESULTS; i += 8) {
       u32 pairs[4];
       UNROLL for (int j = 0; j < 4; ++j) {
         float w[2];
         UNROLL for (int k = 0; k < 2; ++k) w[k] = exp2_fast(fmaf(s[i + 2 * j + k], gain, -shifts[j % 2]));
         added[j % 2] += w[0] + w[1], pairs[j] = pack(IN_FP16, w[0], w[1]);
-        top = max_halves(top, pairs[j]);
       }
       store_matrices(handoff.p[i / 4 + lane() / 16][16 * warp() + lane() % 16], pairs);
     }
-    // A sum is the cheaper bound, but fp16 has no room for one.
-    constexpr u32 FP16_INFINITY = 0x7C00;
-    bool outgrown = IN_FP16 ? max(top >> 16, top & 0xFFFF) >= FP16_INFINITY : fmaxf(added[0], added[1]) > power_of_two(P_LIMIT);
-    return !__ballot_sync(~0u, outgrown);
+    return !__ballot_sync(~0u, fmaxf(added[0], added[1]) > power_of_two(P_LIMIT));
   }
 
   DEVICE void hand_over(Handoff& handoff, bool last) {
