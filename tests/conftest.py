@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("support")
 
 from support import EMULATED, HOST, INTERPRETED, Target  # noqa: E402
 
-from mixed_mla import dispatch  # noqa: E402
+from mixed_mla.runtime import dispatch  # noqa: E402
 
 MARKS = {
     "large": "takes gigabytes of address space, or tens of thousands of requests",
@@ -133,9 +133,9 @@ def pooled_gpu(gpu):
 @pytest.fixture
 def kernels_loaded(gpu):
     """A function that counts the kernels loaded since the test began, with none loaded before."""
-    loader = {"hopper": "hopper.driver", "triton": "triton.jit"}[gpu.backend]
+    loader = {"hopper": "cuda.driver", "triton": "triton.jit"}[gpu.backend]
     load = import_module(f"mixed_mla.backends.{loader}").load
-    dispatch.prepare.cache_clear()
+    dispatch.forget()
     load.cache_clear()
     return lambda: load.cache_info().misses
 
@@ -147,9 +147,9 @@ def short_stretches(target, monkeypatch):
         pytest.skip("the CPU back end has no stretches")
     module = {"hopper": "hopper.arguments", "triton": "triton.plan"}[target.backend]
     monkeypatch.setattr(f"mixed_mla.backends.{module}.STRETCH", 128)
-    dispatch.prepare.cache_clear()
+    dispatch.forget()
     yield
-    dispatch.prepare.cache_clear()
+    dispatch.forget()
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,7 @@ from triton.runtime.interpreter import (
 
 from mixed_mla.backends import triton as backend
 from mixed_mla.backends.triton import attend, jit, partials, plan, schedule
-from mixed_mla.formats import E2M1
+from mixed_mla.formats.elements import E2M1_SIZES as E2M1
 
 DTYPES = {
     tl.bfloat16: torch.bfloat16,

@@ -1,5 +1,6 @@
 """What the tests share. Problems are made and judged on the host; only the call itself runs on a target."""
 
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -9,9 +10,12 @@ import torch
 from torch import Tensor
 
 import mixed_mla as mla
-from mixed_mla import dispatch, formats, host
+from mixed_mla import formats
+from mixed_mla.backends.cuda import jit
+from mixed_mla.data import host
 from mixed_mla.layouts import Layout
-from mixed_mla.spec import result_dtype
+from mixed_mla.runtime import dispatch
+from mixed_mla.runtime.checks import result_dtype
 from mixed_mla.testing import LAYOUTS, TOLERANCE, Problem, relative_error
 
 FORMATS = tuple(formats.FORMATS)
@@ -50,7 +54,7 @@ class Target:
                 data, scales, rope = self.put((thing.data, thing.scales, thing.rope))
                 return mla.KVCache(data, thing.format, scales=scales, rope=rope)
             case Layout():
-                return Layout(thing._kind, *self.put(thing._tensors))
+                return Layout(thing.kind, *self.put(thing.tensors))
             case Problem():
                 names = "q", "cache", "layout", "q_indptr"
                 return replace(thing, **{name: self.put(getattr(thing, name)) for name in names})
@@ -60,7 +64,7 @@ class Target:
         """`(out, lse)` on the host, of a problem on the host. By default `out` starts as `fill`."""
         if "out" not in options:
             q = problem.q if isinstance(problem.q, Tensor) else problem.q[0]
-            dtype = result_dtype(q.dtype, problem.cache.format)
+            dtype = result_dtype(q.dtype, formats.FORMATS[problem.cache.format])
             options["out"] = torch.full((*q.shape[:-1], 512), fill, dtype=dtype)
         out, lse = self.put(problem).decode(return_lse=True, backend=self.backend, **self.put(options))
         return out.cpu(), lse.cpu()
@@ -88,8 +92,7 @@ def serving_cpu(backend):
         try:
             yield
         finally:
-            dispatch.prepare.cache_clear()
-            dispatch.for_format.cache_clear()
+            dispatch.forget()
 
 
 def assert_close(got, want, label="out"):
@@ -130,6 +133,13 @@ def assert_same_bits(got, want):
             f"{int(wrong.sum())} of {wrong.numel()} differ. At {first}: {got[first].item()}, "
             f"expected {want[first].item()}."
         )
+
+
+def assert_compiles_without_spills(variant):
+    cubin, report = jit.compile_variant(variant)
+    assert cubin.startswith(b"\x7fELF")
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}, report
+    assert "Potential Performance Loss" not in report  # such as wgmma made serial, or setmaxnreg ignored
 
 
 def ints(values, dtype=torch.int32):
@@ -183,7 +193,7 @@ def pair(values):
 
 def some_requests(problem, begin, end):
     """The problem of the requests from `begin` up to `end`, over the same cache."""
-    kind, (indptr, indices, lengths) = problem.layout._kind, problem.layout._tensors
+    kind, (indptr, indices, lengths) = problem.layout.kind, problem.layout.tensors
     layout = Layout(
         kind,
         None if indptr is None else indptr[begin : end + 1],
@@ -193,7 +203,7 @@ def some_requests(problem, begin, end):
     if kind == "sparse":
         lists = indices.shape[1]
         slots = problem.slots[begin * lists : end * lists]
-        return replace(problem, q=problem.q[begin:end], layout=mla.Sparse(*layout._tensors[1:]), slots=slots)
+        return replace(problem, q=problem.q[begin:end], layout=mla.Sparse(*layout.tensors[1:]), slots=slots)
     q, q_indptr = problem.q[begin:end], None
     if problem.q_indptr is not None:
         bounds = problem.q_indptr[begin : end + 1]

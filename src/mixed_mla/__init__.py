@@ -2,8 +2,8 @@
 
 from .api import append, decode, dequantize, merge, quantize
 from .cache import KVCache
-from .inspection import explain, validate, warmup
 from .layouts import Paged, PageList, Ragged, Sparse
+from .runtime.inspection import explain, validate, warmup
 
 __version__ = "0.1.0"
 

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import eager, formats
+from . import formats
+from .backends.contract import Call
 from .cache import KVCache, allocate, pool_of
-from .facts import MAX_COUNT, either
+from .data.facts import MAX_COUNT, either
 from .layouts import Layout
-from .ops import compiled
-from .spec import Values, checked_scale, unpair
+from .runtime import eager
+from .runtime.checks import FLOATS, Values, checked_scale, unpair
+from .runtime.ops import compiled, flatten
 
 
 @overload
@@ -101,28 +103,32 @@ def decode(
         softmax_scale = checked_scale(softmax_scale)
     if (q.requires_grad or (q_rope is not None and q_rope.requires_grad)) and torch.is_grad_enabled():
         raise ValueError("q requires a gradient, and decode has none. Call it under torch.no_grad().")
-    if is_compiling():
-        data, scales, rope = cache._tensors
-        if scales is not None and scales.dtype == torch.float8_e8m0fnu:
-            scales = scales.view(torch.uint8)  # Inductor cannot lower an operator that takes E8M0 and mutates
-        call = q, q_rope, q_indptr, q_scale, cache.format, data, scales, rope, layout._kind, *layout._tensors
-        options = softmax_scale, causal, batch_invariant, backend, return_lse
-        if out is None:
-            out, lse = compiled.decode(*call, *options)
-        else:
-            lse = compiled.decode_into(out, *call, *options)
+    call = Call(
+        q=q,
+        q_rope=q_rope,
+        q_indptr=q_indptr,
+        q_scale=q_scale,
+        cache=cache,
+        layout=layout,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        batch_invariant=batch_invariant,
+        backend=backend,
+        return_lse=return_lse,
+        out=out,
+    )
+    if not is_compiling():
+        eager.decode(call)
+    elif out is None:
+        call.out, call.lse = compiled.decode(*flatten(call))
     else:
-        out, lse = eager.decode(
-            q, q_rope, q_indptr, q_scale, cache, layout,
-            softmax_scale, causal, batch_invariant, backend, out, return_lse,
-        )  # fmt: skip
-    assert out is not None
-    return (out, lse) if return_lse else out
+        call.lse = compiled.decode_into(out, *flatten(call))
+    return (call.out, call.lse) if return_lse else call.out  # type: ignore[return-value]
 
 
 def _write(cache: KVCache, kv: Values, slots: Tensor | None, backend: str | None) -> None:
     if is_compiling():
-        compiled.append(cache.format, *cache._tensors, *unpair("kv", kv), slots, backend)
+        compiled.append(cache.format, *cache.tensors, *unpair("kv", kv), slots, backend)
     else:
         eager.append(cache, *unpair("kv", kv), slots, backend)
 
@@ -137,12 +143,12 @@ def quantize(
     encoding, (latent, rotary) = formats.find(format), unpair("kv", kv)
     if (tokens := math.prod(latent.shape[:-1])) > MAX_COUNT:
         raise ValueError(f"kv has {tokens:,} tokens; the limit is {MAX_COUNT:,}.")
-    if scale is None and encoding.scaling == "tensor":
+    if scale is None and encoding.one_scale:
         peak = latent.new_zeros(1, dtype=torch.float32)
         for part in latent, rotary:
-            if part is not None and part.numel() and part.dtype in eager.FLOATS:
+            if part is not None and part.numel() and part.dtype in FLOATS:
                 peak = peak.maximum(part.detach().abs().nan_to_num_(0, 0).amax().to(peak))
-        scale = formats.fp8_scale(peak, encoding.dtypes[0])
+        scale = encoding.scale_for(peak)
     cache = allocate(tuple(latent.shape[:-1]), encoding, scale, latent.device)
     _write(cache, kv, None, backend)
     return cache
@@ -176,10 +182,10 @@ def dequantize(
     if not is_compiling():
         pool_of(cache)
     dtype = dtype or formats.FORMATS[cache.format].queries[0]
-    if dtype not in eager.FLOATS:
-        raise TypeError(f"dtype is {dtype}; expected {either(eager.FLOATS)}.")
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype is {dtype}; expected {either(FLOATS)}.")
     if is_compiling():
-        return compiled.dequantize(cache.format, *cache._tensors, slots, dtype, backend)
+        return compiled.dequantize(cache.format, *cache.tensors, slots, dtype, backend)
     return eager.dequantize(cache, slots, dtype, backend)
 
 

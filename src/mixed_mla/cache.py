@@ -11,11 +11,8 @@ import torch
 from torch import Tensor
 
 from . import formats
-from .facts import MAX_COUNT, Facts, Raw, raw
-from .formats import MX_SCALES, ROTARY, Format
-
-# Bytes in a row of scales that has one for each 16 values, bare or padded to a multiple of 8.
-FINER_SCALES = range(2 * MX_SCALES, 41)
+from .data.facts import MAX_COUNT, Facts, Raw, raw
+from .formats import Format, Widths
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +26,14 @@ class Pool:
     slots: int
     page_size: int  # 1 where `data` is [slots, width]
 
-    @property
+    @cached_property
+    def widths(self) -> Widths:
+        return self.format.widths
+
+    @cached_property
     def token_tensors(self) -> list[Facts]:
         """The tensors that have a row for each slot."""
-        scales = self.scales if self.format.scaling == "block" else None
+        scales = self.scales if self.format.scales_apart else None
         return [facts for facts in (self.data, self.rope, scales) if facts]
 
     @property
@@ -48,7 +49,7 @@ class Pool:
     @cached_property
     def rotary_offset(self) -> int:
         """Bytes from the start of a row of `rope`, or of `data` where there is none, to the rotary values."""
-        return 0 if self.rope else self.format.token_bytes - (self.format.rotary_bytes or 2 * ROTARY)
+        return 0 if self.rope else self.format.token_bytes - self.format.rotary_bytes
 
     @cached_property
     def part_strides(self) -> tuple[tuple[int, int], ...]:
@@ -72,36 +73,44 @@ def _check_rows(facts: Facts, format: Format, size: int, hint: str = "") -> None
     facts.expect_dense_rows()
 
 
-def _check_scales(scales: Facts | None, format: Format, data: Facts) -> None:
-    if (scales is None) != (format.scaling is None):
-        needs = {
-            None: "takes no scales",
-            "tensor": "needs scales: one float32 in a tensor on the cache's device",
-            "block": f"needs scales: {MX_SCALES} E8M0 bytes for each slot",
-        }
-        raise ValueError(f"Format {format.name!r} {needs[format.scaling]}.")
-    if scales is None:
-        return
-    scales.expect_beside(data)
-    if format.scaling == "tensor":
-        scales.expect_dtype([torch.float32])
-        if scales.shape not in ((), (1,)):
-            raise scales.wrong_shape("() or (1,)")
-        return
-    scales.expect_dtype([torch.uint8, torch.float8_e8m0fnu])
-    leading = data.shape[:-1]
+def _looks_finer(row_bytes: int, format: Format) -> bool:
+    """Whether a row of scales has twice the format's count, bare or padded to a multiple of 8 bytes."""
+    twice = 2 * format.scale_bytes
+    return twice <= row_bytes <= twice + -twice % 8
+
+
+def _check_block_scales(scales: Facts, format: Format, data: Facts) -> None:
+    assert format.blocks
+    scales.expect_dtype([torch.uint8, format.blocks.scale.dtype])
+    leading, count, block = data.shape[:-1], format.scale_bytes, format.blocks.size
     flat = scales.ndim == 2 and scales.shape[0] >= math.prod(leading)
-    if not (flat or scales.shape[:-1] == leading) or scales.shape[-1:] < (MX_SCALES,):
-        raise scales.wrong_shape(
-            f"{(*leading, MX_SCALES)}, or {math.prod(leading)} rows or more of {MX_SCALES}"
-        )
-    if scales.shape[-1] in FINER_SCALES:
+    if not (flat or scales.shape[:-1] == leading) or scales.shape[-1:] < (count,):
+        raise scales.wrong_shape(f"{(*leading, count)}, or {math.prod(leading)} rows or more of {count}")
+    if _looks_finer(scales.shape[-1], format):
         raise ValueError(
-            f"scales has {scales.shape[-1]} bytes a slot, which suggests one for each 16 values, as in "
-            f"SGLang's FP4 pool or NVFP4. Format {format.name!r} has one for each 32, and cannot read those. "
-            f"If all but the first {MX_SCALES} are padding, pass scales[..., :{MX_SCALES}]."
+            f"scales has {scales.shape[-1]} bytes a slot, which suggests one for each {block // 2} values, "
+            f"as in SGLang's FP4 pool or NVFP4. Format {format.name!r} has one for each {block}, and cannot "
+            f"read those. If all but the first {count} are padding, pass scales[..., :{count}]."
         )
     scales.expect_dense_rows()
+
+
+def _check_scales(scales: Facts | None, format: Format, data: Facts) -> None:
+    if scales is None:
+        if format.one_scale or format.scales_apart:
+            one = "one float32 in a tensor on the cache's device"
+            needs = one if format.one_scale else f"{format.scale_bytes} E8M0 bytes for each slot"
+            raise ValueError(f"Format {format.name!r} needs scales: {needs}.")
+        return
+    if not (format.one_scale or format.scales_apart):
+        raise ValueError(f"Format {format.name!r} takes no scales.")
+    scales.expect_beside(data)
+    if format.scales_apart:
+        _check_block_scales(scales, format, data)
+        return
+    scales.expect_dtype([torch.float32])
+    if scales.shape not in ((), (1,)):
+        raise scales.wrong_shape("() or (1,)")
 
 
 @lru_cache(maxsize=1024)
@@ -110,7 +119,7 @@ def _describe(name: str, raw_data: Raw, raw_scales: Raw, raw_rope: Raw) -> Pool:
     scales, rope = Facts.optional("scales", raw_scales), Facts.optional("rope", raw_rope)
     if rope is None:
         _check_rows(data, format, format.token_bytes)
-    elif not format.rotary_bytes:
+    elif not format.separable:
         raise ValueError(f"rope cannot live apart in format {name!r}, which packs it into data.")
     else:
         _check_rows(data, format, format.token_bytes - format.rotary_bytes, " when rope is given")
@@ -174,8 +183,9 @@ class KVCache:
         """The tensors may have another device or address now, so they are described afresh at first use."""
         vars(self).update(state)
         data, scales, rope = _viewed(self._tensors, vars(self).pop("_dtypes", [None] * 3))
-        if scales is not None and scales.ndim and scales.shape[-1] in FINER_SCALES:
-            scales = scales[..., :MX_SCALES]  # the first release took such rows as padded
+        format = formats.FORMATS[self._format]
+        if scales is not None and format.scales_apart and _looks_finer(scales.shape[-1], format):
+            scales = scales[..., : format.scale_bytes]  # the first release took such rows as padded
         self._tensors = data, scales, rope
 
     @classmethod
@@ -213,6 +223,11 @@ class KVCache:
         return self._tensors[2]
 
     @property
+    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """`(data, scales, rope)`."""
+        return self._tensors
+
+    @property
     def format(self) -> str:
         return self._format
 
@@ -233,7 +248,7 @@ def allocate(
 ) -> KVCache:
     """A cache whose data is not yet written."""
     dtype = format.dtypes[0]
-    if format.scaling != "tensor":
+    if not format.one_scale:
         if scale is not None:
             raise ValueError(f"Format {format.name!r} takes no scale: only fp8 has one for all tokens.")
     elif scale is None:
@@ -246,8 +261,8 @@ def allocate(
         scale = float(scale)
         check_scale("scale", scale)
     data = torch.empty((*leading, format.token_bytes // dtype.itemsize), dtype=dtype, device=device)
-    if format.scaling == "block":
-        scale = data.new_zeros((*leading, MX_SCALES))
+    if format.scales_apart:
+        scale = data.new_zeros((*leading, format.scale_bytes))
     elif isinstance(scale, float):
         scale = data.new_full((1,), scale, dtype=torch.float32)
     return KVCache(data, format.name, scales=scale)

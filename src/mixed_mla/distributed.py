@@ -7,18 +7,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import api
+from .backends.contract import Spec
 from .cache import KVCache
-from .facts import INDEX_DTYPES, Facts
-from .inspection import spec_of
+from .data.facts import INDEX_DTYPES, Facts
 from .layouts import Layout, Sparse
-from .spec import Spec, Values
+from .runtime.checks import Values
+from .runtime.inspection import examine
 
 __all__ = ["decode"]
 
 
 def _lengths(layout: Layout, page_size: int) -> Tensor:
-    indptr, indices, lengths = layout._tensors
-    if indptr is None or (lengths is not None and layout._kind != "page_list_last"):
+    indptr, indices, lengths = layout.tensors
+    if indptr is None or (lengths is not None and layout.kind != "page_list_last"):
         assert lengths is not None
         return lengths.long()
     room = indptr.long().diff() * (1 if indices is None else page_size)
@@ -29,7 +30,7 @@ def _lengths(layout: Layout, page_size: int) -> Tensor:
 
 def _slots(layout: Layout, page_size: int, positions: Tensor) -> Tensor:
     """Of `[batch, n]` positions in the shard. A position past its request's room gives -2, a bad slot."""
-    indptr, indices, _ = layout._tensors
+    indptr, indices, _ = layout.tensors
     entries = positions if indices is None else positions // page_size
     if indptr is None:
         assert indices is not None
@@ -45,21 +46,21 @@ def _slots(layout: Layout, page_size: int, positions: Tensor) -> Tensor:
 
 
 def _check_positions(
-    spec: Spec, total_lengths: Tensor | None, starts: Tensor | None, interleave: int | None
+    spec: Spec, batch: int, total_lengths: Tensor | None, starts: Tensor | None, interleave: int | None
 ) -> None:
     for name, tensor in ("total_lengths", total_lengths), ("starts", starts):
         if tensor is not None:
             facts = Facts.of(name, tensor)
             facts.expect_dtype(INDEX_DTYPES)
-            facts.expect_beside(spec.q)
-            if facts.shape != (spec.layout.batch,):
-                raise facts.wrong_shape(f"({spec.layout.batch},), one for each request")
+            facts.expect_beside(spec.pool.data._replace(name="q"))
+            if facts.shape != (batch,):
+                raise facts.wrong_shape(f"({batch},), one for each request")
     if interleave is not None and (not isinstance(interleave, int) or interleave < 1):
         raise ValueError(f"interleave is {interleave!r}; expected a count of tokens, 1 or more.")
     if (starts is not None) + (interleave is not None) != (total_lengths is not None):
         raise ValueError("total_lengths goes with one of starts and interleave.")
-    if spec.causal and spec.layout.kind != "sparse":
-        if spec.q_indptr:
+    if spec.masks:
+        if "q_indptr" in spec.options:
             raise ValueError("q_indptr needs causal=False here. Give a causal q with 4 axes.")
         if spec.q_len > 1 and total_lengths is None:
             raise ValueError("A causal q_len above 1 needs total_lengths, with starts or interleave.")
@@ -69,9 +70,9 @@ def _attend_causally(
     q: Values, cache: KVCache, layout: Layout, seen: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     """Query `i` sees `seen[:, i]` of the shard's tokens. What all see is read once; the rest, by slot."""
-    page_size, (indptr, indices, _) = cache._pool.page_size, layout._tensors
+    page_size, (indptr, indices, _) = cache._pool.page_size, layout.tensors
     seen = seen.minimum(_lengths(layout, page_size)[:, None])
-    common = Layout(layout._kind.removesuffix("_last"), indptr, indices, seen[:, 0])
+    common = Layout(layout.kind.removesuffix("_last"), indptr, indices, seen[:, 0])
     positions = seen[:, :1].clamp(min=0) + torch.arange(seen.shape[1] - 1, device=seen.device)
     rest = Sparse(
         _slots(layout, page_size, positions)[:, None].where(positions[:, None] < seen[..., None], -1)
@@ -108,14 +109,14 @@ def decode(
         group: by default, the whole world.
     """
     options: dict[str, Any] = {"softmax_scale": softmax_scale, "q_indptr": q_indptr, "q_scale": q_scale}
-    spec = spec_of(q, cache, layout, causal=causal, return_lse=return_lse, **options)
-    _check_positions(spec, total_lengths, starts, interleave)
+    spec, sizes = examine(q, cache, layout, causal=causal, return_lse=return_lse, **options)
+    _check_positions(spec, sizes.layout.batch, total_lengths, starts, interleave)
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError("This process is not a member of group.")
     options["backend"] = backend
 
-    if total_lengths is None or not causal or spec.layout.kind == "sparse" or spec.q_len == 1:
+    if total_lengths is None or not spec.masks or spec.q_len == 1:
         out, lse = api.decode(q, cache, layout, causal=False, return_lse=True, **options)
     else:
         ends = (total_lengths[:, None] + torch.arange(1 - spec.q_len, 1, device=spec.device)).clamp(min=0)

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .facts import INDEX_DTYPES, Facts, Raw, raw
+from .data.facts import INDEX_DTYPES, Facts, Raw, raw
 
 # Every layout is three optional tensors, (indptr, indices, lengths). These are their names to the user.
 ARGUMENTS = {
@@ -27,6 +28,7 @@ class Addressing:
     indptr: Facts | None
     indices: Facts | None
     lengths: Facts | None
+    form: tuple[Any, ...]  # what stays the same when the batch or a list grows
 
     @property
     def mode(self) -> str:
@@ -69,7 +71,8 @@ def _describe(kind: str, *tensors: Raw) -> Addressing:
     per_query = given[0].shape[:-1] if kind == "sparse" else None
     if lengths and lengths.shape not in ((batch,), per_query):
         raise lengths.wrong_shape(f"({batch},), one for each request of {given[0].name}")
-    return Addressing(kind, batch, indptr, indices, lengths)
+    form = kind, given[0].device, indices and (indices.dtype, indices.shape[1:-1])
+    return Addressing(kind, batch, indptr, indices, lengths, form)
 
 
 class Layout:
@@ -88,6 +91,23 @@ class Layout:
 
     _addressing = cached_property(_describe)
 
+    @property
+    def kind(self) -> str:
+        """Its class, such as "page_list". One with `last_page_lengths` is "page_list_last"."""
+        return self._kind
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """Any layout as three: its `indptr`, its pages or slots, and its lengths of either sort."""
+        return self._tensors
+
+    @property
+    def lengths(self) -> Tensor | None:
+        return self._argument("lengths")
+
+    def _argument(self, name: str) -> Any:
+        return dict(zip(ARGUMENTS[self._kind], self._tensors, strict=True)).get(name)
+
     def __getstate__(self) -> dict[str, object]:
         """A copy's tensors may have another device or address, so it describes them afresh."""
         return {name: value for name, value in vars(self).items() if name != "_addressing"}
@@ -103,12 +123,20 @@ class Ragged(Layout):
     def __init__(self, indptr: Tensor, lengths: Tensor | None = None) -> None:
         super().__init__("ragged", indptr, None, lengths)
 
+    @property
+    def indptr(self) -> Tensor:
+        return self._argument("indptr")
+
 
 class Paged(Layout):
     """Request `b` has `lengths[b]` tokens in the pages `table[b]`. Later entries are not used."""
 
     def __init__(self, table: Tensor, lengths: Tensor) -> None:
         super().__init__("paged", None, table, lengths)
+
+    @property
+    def table(self) -> Tensor:
+        return self._argument("table")
 
 
 class PageList(Layout):
@@ -132,6 +160,18 @@ class PageList(Layout):
         else:
             raise ValueError("Both last_page_lengths and lengths were given; expected one of them at most.")
 
+    @property
+    def indptr(self) -> Tensor:
+        return self._argument("indptr")
+
+    @property
+    def pages(self) -> Tensor:
+        return self._argument("pages")
+
+    @property
+    def last_page_lengths(self) -> Tensor | None:
+        return self._argument("last_page_lengths")
+
 
 class Sparse(Layout):
     """Query `i` of request `b` sees the slots `indices[b, i]`, of which -1 is no token.
@@ -142,6 +182,10 @@ class Sparse(Layout):
 
     def __init__(self, indices: Tensor, lengths: Tensor | None = None) -> None:
         super().__init__("sparse", None, indices, lengths)
+
+    @property
+    def indices(self) -> Tensor:
+        return self._argument("indices")
 
 
 torch.serialization.add_safe_globals([Layout, Ragged, Paged, PageList, Sparse])

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from . import api, formats, reference
 from .cache import KVCache
-from .facts import either
-from .formats import MX_BLOCK, MX_SCALES, WIDTH
-from .host import locate, read
+from .data.facts import either
+from .data.host import locate, read
 from .layouts import Layout, Paged, PageList, Ragged, Sparse
 
 __all__ = ["TOLERANCE", "Problem", "make_problem", "relative_error"]
@@ -21,6 +20,7 @@ TOLERANCE = 5e-3  # on each request's relative_error
 LAYOUTS = ("ragged", "paged", "page_list", "sparse")
 GARBAGE = 2_147_480_000  # in table entries that must not be read
 CHUNK = 1 << 16  # tokens drawn at once
+BLOCK = 32  # values that are drawn at one size
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -58,7 +58,8 @@ class Problem:
     def expected(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The float64 `(out, lse)` for each entry of `slots`."""
         for q, slots in zip(self.split(self.q), self.slots, strict=True):
-            yield reference.attend(q, read(self.cache, slots, torch.float64), self.softmax_scale, self.causal)
+            keys, latent = read(self.cache, slots, torch.float64), self.cache._pool.widths.latent
+            yield reference.attend(q, keys, self.softmax_scale, self.causal, latent=latent)
 
     def error(self, out: Tensor) -> float:
         """The worst request's relative error."""
@@ -123,26 +124,27 @@ def make_problem(
     if layout not in LAYOUTS:
         raise ValueError(f"layout is {layout!r}; expected {either(LAYOUTS)}.")
     encoding, device = formats.find(format), torch.device(device)
+    width = encoding.widths.total
     page_size = 1 if layout == "ragged" else page_size
     uniform = q_len if isinstance(q_len, int) else 1
     arguments, slots, pages = _place(layout, lengths, page_size, uniform, torch.Generator().manual_seed(seed))
     kind: Any = {"ragged": Ragged, "paged": Paged, "page_list": PageList, "sparse": Sparse}[layout]
 
     random = torch.Generator(device).manual_seed(seed)
-    scale = 0.037 * magnitude if encoding.scaling == "tensor" else None
+    scale = 0.037 * magnitude if encoding.one_scale else None
     cache = KVCache.empty(pages, page_size, format, scale=scale, device=device)
     used = torch.cat([torch.empty(0, dtype=torch.int64), *slots[:: uniform if layout == "sparse" else 1]])
     for chunk in used.to(device).split(CHUNK):
-        blocks = torch.randn(len(chunk), MX_SCALES, MX_BLOCK, generator=random, device=device)
+        blocks = torch.randn(len(chunk), width // BLOCK, BLOCK, generator=random, device=device)
         blocks *= magnitude * 2 ** (
-            3 * torch.rand(len(chunk), MX_SCALES, 1, generator=random, device=device) - 2
+            3 * torch.rand(len(chunk), width // BLOCK, 1, generator=random, device=device) - 2
         )
         api.append(cache, blocks.flatten(1), chunk, backend="cpu" if device.type == "cpu" else None)
     unused = torch.ones(pages * page_size, dtype=torch.bool).index_fill_(0, used, False).nonzero()[:, 0]
     where = locate(cache.data, unused.to(device))
-    cache.data.view(torch.uint8)[where] = 0x80 if format == "fp8_fnuz" else 0xFF
+    cache.data.view(torch.uint8)[where] = 0x80 if encoding.element.dtype == torch.float8_e4m3fnuz else 0xFF
     scales = cache.scales
-    if scales is not None and encoding.scaling == "block":
+    if scales is not None and encoding.scales_apart:
         scales[where] = 0xFF
         scales = scales[:, 0] if layout == "ragged" else scales
     if layout == "ragged":
@@ -152,7 +154,7 @@ def make_problem(
     if isinstance(q_len, Sequence):
         q_indptr = torch.tensor(list(accumulate(q_len, initial=0)), dtype=index_dtype, device=device)
         leading = (sum(q_len),)
-    q = torch.randn(*leading, heads, WIDTH, generator=random, device=device).to(encoding.queries[0])
+    q = torch.randn(*leading, heads, width, generator=random, device=device).to(encoding.queries[0])
     placed = kind(*(tensor.to(device, index_dtype) for tensor in arguments))
-    softmax_scale = score_std / (magnitude * WIDTH**0.5)
+    softmax_scale = score_std / (magnitude * width**0.5)
     return Problem(q, cache, placed, softmax_scale, causal, q_indptr, [own.to(device) for own in slots])

@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import mixed_mla
-from mixed_mla import api, dispatch, formats, testing
+from mixed_mla import api, formats, testing
 from mixed_mla.bench import cases, floor, peers
 from mixed_mla.bench.results import Result
 from mixed_mla.cli import check
+from mixed_mla.runtime import dispatch
 
 TINY = ("--shapes", "2x70", "3x33")
 

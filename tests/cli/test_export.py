@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
+from leaderboard import task
 from support import Target, assert_solves
-from test_gpumode import task
 
 from mixed_mla.cli import main
 

@@ -17,8 +17,8 @@ def clean(problem):
     """The originals read whole pages, and every entry of a table."""
     data = problem.cache.data.view(torch.uint8)
     data[(data == 0xFF).all(-1)] = 0
-    if problem.layout._kind == "paged":
-        problem.layout._tensors[1].clamp_(max=len(data) - 1)
+    if problem.layout.kind == "paged":
+        problem.layout.tensors[1].clamp_(max=len(data) - 1)
     return problem
 
 

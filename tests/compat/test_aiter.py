@@ -15,7 +15,7 @@ from mixed_mla.testing import make_problem
 
 def call(problem, **changes):
     """The arguments of mla_decode_fwd."""
-    indptr, pages, last = problem.layout._tensors
+    indptr, pages, last = problem.layout.tensors
     return {
         "q": problem.q,
         "kv_buffer": problem.cache.data[:, :, None],

@@ -20,7 +20,7 @@ FP8 = torch.float8_e4m3fn
 
 def mla(module, problem, **options):
     """The call as FlashMLA's users write it."""
-    _, table, lengths = problem.layout._tensors
+    _, table, lengths = problem.layout.tensors
     arguments = {"k_cache": problem.cache.data[:, :, None], "block_table": table, "cache_seqlens": lengths}
     if problem.cache.format == "fp8_block":
         arguments |= {"block_table": None, "indices": table, "is_fp8_kvcache": True}
@@ -55,12 +55,12 @@ def test_each_kv_head_serves_adjacent_query_heads(device):
 
 def test_flash_mla_sparse_with_sinks_a_second_cache_and_indices_past_the_end(device):
     main, extra = (make_problem("fp8_block", [70, 0], layout="sparse", q_len=2, seed=seed) for seed in (0, 1))
-    main.layout._tensors[1][0, :, 5] = 10**6
+    main.layout.tensors[1][0, :, 5] = 10**6
     sink = torch.randn(16) + 4
     options = {"attn_sink": sink, "topk_length": ints([40, 0]), "extra_topk_length": ints([30, 0])}
     options |= {
         "extra_k_cache": extra.cache.data[:, :, None],
-        "extra_indices_in_kvcache": extra.layout._tensors[1],
+        "extra_indices_in_kvcache": extra.layout.tensors[1],
     }
     out, lse = mla(flash_mla, device.put(main), **device.put(options))
     for i in range(2):
@@ -85,7 +85,7 @@ def sparse(seed=0):
 def beside(extra):
     return {
         "extra_k_cache": extra.cache.data[:, :, None],
-        "extra_indices_in_kvcache": extra.layout._tensors[1],
+        "extra_indices_in_kvcache": extra.layout.tensors[1],
     }
 
 
@@ -114,7 +114,7 @@ def test_a_16_bit_query_over_dense_fp8_needs_only_descale_k(device):
 def test_vllms_fp8_call_with_its_metadata_copied_into_graph_buffers(device):
     sent, descales, meant = with_fp8_query(paged("fp8", causal=True))
     placed, (scale_q, scale_k) = device.put(sent), device.put(list(descales.values()))
-    _, table, lengths = placed.layout._tensors
+    _, table, lengths = placed.layout.tensors
     buffers = device.put([torch.zeros(132, 8, dtype=torch.int32), torch.zeros(65, dtype=torch.int32)])
     made = flash_mla.get_mla_metadata_dense_fp8(lengths, 32, 1)
     assert made[1].shape == (4,)
@@ -188,7 +188,7 @@ def test_a_flag_or_a_schedule_of_one_part_asks_each_decode_for_batch_invariance(
 
 def test_an_invariant_request_has_the_same_bits_alone(device):
     problem = device.put(paged(lengths=[3000, 700, 1500]))
-    _, table, lengths = problem.layout._tensors
+    _, table, lengths = problem.layout.tensors
     together = mla(flash_mla, problem, enable_batch_invariant=True)
     own = {"block_table": table[1:2], "cache_seqlens": lengths[1:2], "enable_batch_invariant": True}
     for alone, among in zip(mla(flash_mla, replace(problem, q=problem.q[1:2]), **own), together, strict=True):
@@ -289,7 +289,7 @@ def test_we_agree_with_sglangs_flash_mla_on_either_ones_metadata(device, format)
     problem, options = device.put(problem), device.put(options) | {"causal": True}
 
     def run(decoder, planner):
-        schedule, splits = planner.get_mla_metadata(problem.layout._tensors[2], 128, 1, None, format == "fp8")
+        schedule, splits = planner.get_mla_metadata(problem.layout.tensors[2], 128, 1, None, format == "fp8")
         return mla(decoder, problem, tile_scheduler_metadata=schedule, num_splits=splits, **options)
 
     want = run(module, module)

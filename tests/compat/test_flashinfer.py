@@ -20,7 +20,7 @@ SCALES = {"ckv_scale": 0.037, "kpe_scale": 0.037}  # make_problem's
 
 def planned(module, problem, rotary=64, wrapper=None, **options):
     """The index tensors arrive on the CPU."""
-    data, (indptr, pages, _) = problem.cache.data, problem.layout._tensors
+    data, (indptr, pages, _) = problem.cache.data, problem.layout.tensors
     wrapper = wrapper or module.mla.BatchMLAPagedAttentionWrapper(
         data.new_empty(128 << 20, dtype=torch.uint8)
     )
@@ -84,7 +84,7 @@ def tabled(format="bf16", lengths=(130, 0, 9), **options):
 
 def fields(problem):
     """Those of both forms of metadata, on the CPU, for a problem with a table."""
-    q_indptr, table, lengths = (x.cpu() for x in (problem.q_indptr, *problem.layout._tensors[1:]))
+    q_indptr, table, lengths = (x.cpu() for x in (problem.q_indptr, *problem.layout.tensors[1:]))
     own = [row[: math.ceil(n / 16)] for row, n in zip(table, lengths.tolist(), strict=True)]
     indptr = ints([0, *map(len, own)]).cumsum(0).int()
     csr = {"qo_indptr": q_indptr, "kv_indptr": indptr, "kv_indices": torch.cat(own), "kv_len_arr": lengths}
@@ -115,7 +115,7 @@ def test_each_form_of_metadata_with_a_declared_lse(device, form, mode):
     problem = tabled(causal=mode == "base2")
     placed = device.put(problem)
     wrapper = current(flashinfer, placed, form, lse_mode=mode, output_dtype=torch.bfloat16, enable_pdl=False)
-    for tensor in placed.layout._tensors[1:]:  # a plan is a copy
+    for tensor in placed.layout.tensors[1:]:  # a plan is a copy
         tensor.zero_()
     out, lse = wrapper.run(
         query=placed.q, kv_cache=placed.cache.data, return_lse=True, return_lse_base_on_e=mode == "basee"
@@ -185,7 +185,7 @@ def test_a_graph_replays_the_latest_dense_metadata(device, buffered):
     buffers = device.put([torch.zeros(n, dtype=torch.int32) for n in (4, 4, 10, 3)]) if buffered else []
     wrapper = flashinfer.BatchMLAPagedAttentionWrapper(out, True, *buffers)
     lengths = device.put(ints([1, 0, 1]))
-    metadata = MLAPlanMetadata.dense(placed.q_indptr, placed.layout._tensors[1], lengths)
+    metadata = MLAPlanMetadata.dense(placed.q_indptr, placed.layout.tensors[1], lengths)
     current(flashinfer, placed, wrapper=wrapper, metadata=metadata)
     replay = replayer(
         device, lambda: wrapper.run(query=placed.q, kv_cache=placed.cache.data, out=out, **SCALES)

@@ -148,14 +148,14 @@ def test_flash_mlas_metadata_stays_its_own_where_its_decode_may_be_held(present,
     assert type(plan[0]) is module.FlashMLASchedMeta
     assert isinstance(plan[0], flash_mla.FlashMLASchedMeta) != late
     out, _ = module.flash_mla_with_kvcache(
-        problem.q, problem.cache.data[:, :, None], *problem.layout._tensors[1:], 512, *plan
+        problem.q, problem.cache.data[:, :, None], *problem.layout.tensors[1:], 512, *plan
     )
     assert_solves(problem, out)
 
 
 def aiter_decode(get_mla_metadata_v1, **options):
     problem = make_problem("bf16", [9], layout="page_list", q_len=[1], page_size=1)
-    indptr, pages, last = problem.layout._tensors
+    indptr, pages, last = problem.layout.tensors
     out, buffers = torch.empty(1, 16, 512, dtype=torch.bfloat16), [torch.empty(2) for _ in range(6)]
     said = get_mla_metadata_v1(problem.q_indptr, indptr, last, 16, 1, True, *buffers, **options)
     assert said == "their get_mla_metadata_v1"
@@ -237,7 +237,7 @@ assert all(thing.__module__.startswith("flashinfer.") for thing in kept)
 problem = make_problem("bf16", [70, 9], layout="paged", q_len=[1, 2])
 wrapper = flashinfer.BatchMLAPagedAttentionWrapper(torch.empty(1))
 wrapper.plan(
-    metadata=MLAPlanMetadata.dense(problem.q_indptr, *problem.layout._tensors[1:]),
+    metadata=MLAPlanMetadata.dense(problem.q_indptr, *problem.layout.tensors[1:]),
     num_heads=16, head_dim_ckv=512, head_dim_kpe=64, page_size=64, causal=True,
     sm_scale=problem.softmax_scale, q_data_type=torch.bfloat16, kv_data_type=torch.bfloat16,
 )

@@ -1,7 +1,7 @@
-"""Runs the Hopper back end on CPU tensors: its own CUDA source, compiled by g++ over an emulated ptx.cuh.
+"""Runs the Hopper back end on CPU tensors: its own CUDA source, compiled by g++ over emulated PTX.
 
 That checks layouts, schedules and synchronisation without a card. It says nothing of speed, nor of whether
-ptx.cuh means to the hardware what it means here.
+the PTX means to the hardware what it means here.
 """
 
 import contextlib
@@ -19,7 +19,8 @@ import torch
 from support import serving_cpu
 
 from mixed_mla.backends import hopper
-from mixed_mla.backends.hopper import driver, jit
+from mixed_mla.backends.cuda import driver, jit
+from mixed_mla.data import torch_private
 
 HERE = Path(__file__).parent
 FLAGS = [
@@ -33,20 +34,24 @@ FLAGS = [
     "-w",
 ]
 FLAGS += ["-fcf-protection=none"] if os.uname().machine == "x86_64" else []
+STREAM = 7  # not the default one, so that each launch gets fresh scratch memory
 FAILURES = ["", "Python and C++ disagree on the arguments' size", "deadlock", "a read past a tensor's end"]
 
 
 @functools.cache
 def _library(variant):
-    sources = [path.read_bytes() for path in sorted([*HERE.glob("*.[ch]*"), *jit.SOURCES.iterdir()])]
-    key = hashlib.sha256(repr((variant, FLAGS, sources)).encode()).hexdigest()[:32]
+    sources = [path.read_bytes() for path in sorted(HERE.glob("*.[ch]*"))]
+    key = hashlib.sha256(
+        repr((variant[1:], FLAGS, sources, jit.sources_of(variant.folder))).encode()
+    ).hexdigest()[:32]
     path = jit.cache_directory() / "emulated" / f"{key}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         names = [f"-DKERNEL={variant.kernel}", f'-DSOURCE="{variant.kernel}.cu"', *variant.flags]
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
-            command = ["g++", *FLAGS, *names, f"-I{HERE}", f"-I{jit.SOURCES}", HERE / "main.cpp", "-o", draft]
+            folders = [f"-I{folder}" for folder in (HERE, jit.SOURCES, variant.folder)]
+            command = ["g++", *FLAGS, *names, *folders, HERE / "main.cpp", "-o", draft]
             subprocess.run(command, check=True)
             draft.replace(path)
     return ctypes.CDLL(str(path))
@@ -81,17 +86,22 @@ class Card:
                 )
             assert outcome == 0, FAILURES[outcome]
 
-        return mock.Mock(launch=launch, bind=functools.partial(functools.partial, launch))
+        return mock.Mock(launch=launch)
 
     @contextlib.contextmanager
     def plugged_in(self):
         """Within this, `backend="hopper"` takes CPU tensors."""
-        stand_ins = {"load": self.load, "allocator": lambda: (self.allocate, self.buffers.pop)}
-        stand_ins |= {"sm_count": lambda _: self.sms, "current_stream": lambda _: 0}
-        stand_ins |= {"permanent_zeros": self.permanent_zeros, "stream_finder": lambda _: int}
+        stand_ins = {
+            "load": self.load,
+            "permanent_zeros": self.permanent_zeros,
+            "current_capture": lambda _: 0,
+        }
+        stand_ins |= {"sm_count": lambda _: self.sms, "architecture": lambda _: "sm_90"}
+        memory = {"allocate": self.allocate, "free": self.buffers.pop, "current_stream": lambda _: STREAM}
         with (
             mock.patch.multiple(driver, **stand_ins),
-            mock.patch.multiple(hopper.scratch, _counters={}, _spare={}, kept_partials=lambda *_: 0),
+            mock.patch.multiple(torch_private, **memory),
+            mock.patch.multiple(hopper.scratch, _counters={}, _spare={}, sized=hopper.scratch.Scratch),
             serving_cpu(hopper),
         ):
             yield self

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..cache import KVCache
-from ..formats import LATENT, MX_SCALES, WIDTH
-from ..host import BadValue, Request, locate, read, requests
-from ..layouts import Layout
-from ..spec import Spec
-from . import Launcher, Serves
+from ..cache import KVCache, Pool
+from ..data.host import BadValue, Request, locate, read, requests
+from .contract import Call, Launch, Serves, Sizes, Spec, Transfer
 
 SERVES = Serves(
     formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "mxfp4"),
+    widths=None,
     layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
     queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),
     options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant"),
@@ -25,23 +23,16 @@ def unavailable(device: torch.device) -> str | None:
     return None if device.type == "cpu" else f"it takes CPU tensors, and these are on {device}"
 
 
-def declines(spec: Spec) -> str | None:
+def declines(pool: Pool, spec: Spec | None) -> str | None:
     return None
 
 
-def summary(spec: Spec) -> str:
-    return f"float32, in chunks of {CHUNK} tokens"
-
-
-def warm_up(spec: Spec) -> None:
-    """Nothing is compiled."""
-
-
 def _attend(q: Tensor, cache: KVCache, request: Request, causal: bool) -> tuple[Tensor, Tensor]:
-    """`q` is `[q_len, heads, 576]`, already scaled."""
+    """`q` is `[q_len, heads, width]`, already scaled."""
+    latent = cache._pool.widths.latent
     peak = q.new_full((*q.shape[:2], 1), torch.finfo(q.dtype).min)
     # In float32, a sum over very many chunks would drift.
-    total, out = (q.new_zeros(*q.shape[:2], width, dtype=torch.float64) for width in (1, LATENT))
+    total, out = (q.new_zeros(*q.shape[:2], width, dtype=torch.float64) for width in (1, latent))
     seen_by_first = request.length - len(q) + 1
     for begin, slots in request.chunks(CHUNK):
         if len(slots) == 0:
@@ -54,7 +45,7 @@ def _attend(q: Tensor, cache: KVCache, request: Request, causal: bool) -> tuple[
         new_peak = peak.maximum(scores.amax(-1, keepdim=True))
         decay, weights = (peak - new_peak).exp(), (scores - new_peak).exp()
         peak, total = new_peak, total * decay + weights.sum(-1, keepdim=True)
-        out = out * decay + weights @ keys[:, :LATENT]
+        out = out * decay + weights @ keys[:, :latent]
     return out / total.clamp(min=1), (peak + total.log())[..., 0]
 
 
@@ -64,37 +55,45 @@ def _working_dtype() -> torch.dtype:
     return torch.float32 if exact else torch.float64
 
 
-def build(spec: Spec) -> Launcher:
-    @torch.no_grad()
-    def launch(
-        q: Tensor,
-        q_rope: Tensor | None,
-        q_indptr: Tensor | None,
-        q_scale: Tensor | None,
-        cache: KVCache,
-        layout: Layout,
-        softmax_scale: float,
-        out: Tensor,
-        lse: Tensor | None,
-    ) -> None:
-        scale = softmax_scale if q_scale is None else softmax_scale * q_scale.item()
-        parts, dtype = (q,) if q_rope is None else (q, q_rope), _working_dtype()
-        with torch.autocast("cpu", enabled=False):  # as a decorator, it would share state among threads
-            for request in requests(q, q_indptr, cache, layout):
-                result: tuple[Tensor | float, ...] = 0.0, -torch.inf
-                if request.length or request.fault:
-                    query = torch.cat([part[request.rows].to(dtype) for part in parts], -1)
-                    try:
-                        result = _attend(query * scale, cache, request, spec.causal)
-                    except BadValue:
-                        result = torch.nan, torch.nan
-                out[request.rows] = result[0]
-                if lse is not None:
-                    lse[request.rows] = result[1]
+@torch.no_grad()
+def _decode(call: Call) -> None:
+    assert call.out is not None
+    scale = call.softmax_scale * (1 if call.q_scale is None else call.q_scale.item())
+    parts, dtype = (call.q,) if call.q_rope is None else (call.q, call.q_rope), _working_dtype()
+    with torch.autocast("cpu", enabled=False):  # as a decorator, it would share state among threads
+        for request in requests(call.q, call.q_indptr, call.cache, call.layout):
+            result: tuple[Tensor | float, ...] = 0.0, -torch.inf
+            if request.length or request.fault:
+                query = torch.cat([part[request.rows].to(dtype) for part in parts], -1)
+                try:
+                    result = _attend(query * scale, call.cache, request, call.causal)
+                except BadValue:
+                    result = torch.nan, torch.nan
+            call.out[request.rows] = result[0]
+            if call.lse is not None:
+                call.lse[request.rows] = result[1]
 
-    # A chunk's bytes, their indices in a table, their values and the last chunk's; then scores and sums.
-    rows = spec.heads * (spec.queries if spec.q_indptr else spec.q_len)
-    return Launcher(launch, 4 * (4 * CHUNK * WIDTH + rows * (4 * CHUNK + 8 * LATENT + 2 * WIDTH)))
+
+class Launcher:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    def bind(self, sizes: Sizes) -> Launch:
+        return _decode
+
+    def scratch_bytes(self, sizes: Sizes) -> int:
+        """A chunk's bytes, their table indices, their values and the last chunk's; then scores and sums."""
+        widths, rows = self.spec.pool.widths, self.spec.heads * (self.spec.q_len or sizes.queries)
+        return 4 * (4 * CHUNK * widths.total + rows * (4 * CHUNK + 8 * widths.latent + 2 * widths.total))
+
+    def summary(self, sizes: Sizes) -> str:
+        return f"float32, in chunks of {CHUNK} tokens"
+
+    def warm_up(self, sizes: Sizes) -> None:
+        """Nothing is compiled."""
+
+
+build = Launcher
 
 
 def _chunks(count: int, slots: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
@@ -104,29 +103,38 @@ def _chunks(count: int, slots: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
 
 
 @torch.no_grad()
-def append(cache: KVCache, latent: Tensor, rotary: Tensor, slots: Tensor | None) -> None:
-    pool, (data, scales, rope) = cache._pool, cache._tensors
+def _append(cache: KVCache, latent: Tensor, rotary: Tensor | None, slots: Tensor | None) -> None:
+    pool, (data, scales, rope) = cache._pool, cache.tensors
     if slots is not None and len(bad := slots[(slots < -1) | (slots >= pool.slots)]):
         raise ValueError(
             f"slots holds {bad[0].item()}; expected -1, or one of the cache's {pool.slots} slots."
         )
     for span, own in _chunks(len(latent), slots):
-        values, own = torch.cat([latent[span], rotary[span]], 1)[own >= 0].float(), own[own >= 0]
+        values = latent[span] if rotary is None else torch.cat([latent[span], rotary[span]], 1)
+        values, own = values[own >= 0].float(), own[own >= 0]
         tokens, block_scales = pool.format.encode(values, scales)
         cut = data.shape[-1] * data.dtype.itemsize
         data.view(torch.uint8)[locate(data, own)] = tokens[:, :cut]
         if rope is not None:
             rope.view(torch.uint8)[locate(rope, own)] = tokens[:, cut:]
         if scales is not None and block_scales is not None:
-            scales.view(torch.uint8)[..., :MX_SCALES][locate(scales, own)] = block_scales
+            scales.view(torch.uint8)[..., : pool.format.scale_bytes][locate(scales, own)] = block_scales
 
 
 @torch.no_grad()
-def gather(cache: KVCache, slots: Tensor | None, out: Tensor) -> None:
+def _gather(cache: KVCache, out: Tensor, _: Tensor | None, slots: Tensor | None) -> None:
     for span, own in _chunks(len(out), slots):
         real = (own >= 0) & (own < cache._pool.slots)
         out[span] = torch.where(own == -1, 0, torch.nan)[:, None]
         out[span][real] = read(cache, own[real], torch.float32).to(out.dtype)
+
+
+def build_append(pool: Pool, dtype: torch.dtype) -> Transfer:
+    return _append
+
+
+def build_gather(pool: Pool, dtype: torch.dtype) -> Transfer:
+    return _gather
 
 
 @torch.no_grad()

@@ -8,6 +8,8 @@ import threading
 
 import torch
 
+from ..data import torch_private
+
 PER_THREAD = 2  # the handle, in CUDA and in HIP
 
 _thread = threading.local()
@@ -15,9 +17,9 @@ _thread = threading.local()
 
 def on_thread_stream(device: torch.device) -> bool:
     """Whether that is the current stream, outside a capture: a graph has memory of its own."""
-    if device.type != "cuda" or torch._C._cuda_getCurrentRawStream(device.index) != PER_THREAD:
+    if device.type != "cuda" or torch_private.current_stream(device.index) != PER_THREAD:
         return False
-    return not torch.cuda.is_current_stream_capturing()
+    return not torch_private.is_capturing()
 
 
 def thread_zeros(device: torch.device, size: int) -> int:

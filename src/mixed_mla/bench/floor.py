@@ -1,33 +1,34 @@
 """The floor: the time that it takes only to read a number of bytes."""
 
-import struct
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from .. import dispatch
-from ..backends.hopper.jit import Variant
+from ..backends.cuda import driver, structs
+from ..backends.cuda.jit import SOURCES, Variant
+from ..runtime import dispatch
 from . import timing
 from .timing import Call
 
-VARIANTS = [Variant("read_floor", (("LOAD", load),)) for load in ("__ldg", "__ldcs")]
+VARIANTS = [Variant(SOURCES, "read_floor", "sm_90", (("LOAD", load),)) for load in ("__ldg", "__ldcs")]
 
 CELL_BYTES = 16
 CELLS_PER_THREAD = 4  # the kernel's IN_FLIGHT
-BUFFER = struct.Struct("Qq")  # the kernel's argument: the cells' address, and their count
+BUFFER = structs.read(SOURCES / "read_floor.cu", "Buffer")
 
 
 def _hopper_reads(data: Tensor) -> list[Call]:
-    from ..backends.hopper import driver  # needs cuda.bindings, which only Linux has
-
     device, cells = data.device, data.nbytes // CELL_BYTES
-    sms, stream = driver.sm_count(device), driver.current_stream(device)
+    sms, stream = driver.sm_count(device), torch.cuda.current_stream(device).cuda_stream
     # (blocks, threads): all the threads that the card holds, half of that, and one pass for each block.
     grids = (2 * sms, 1024), (4 * sms, 256), (-(-cells // (256 * CELLS_PER_THREAD)), 256)
     return [
         partial(
-            driver.load(variant, device, threads).launch, blocks, stream, BUFFER.pack(data.data_ptr(), cells)
+            driver.load(variant, device, threads).launch,
+            blocks,
+            stream,
+            BUFFER.pack(cells=data.data_ptr(), count=cells),
         )
         for variant in VARIANTS
         for blocks, threads in grids

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats import LATENT, ROTARY, WIDTH, fp8_scale
+from ..formats import FORMATS, LATENT, ROTARY, WIDTH
 from ..testing import TOLERANCE, Problem
 from .cases import Case
 
@@ -64,7 +64,7 @@ def _flash_mla(module: Any, problem: Problem) -> Callable[[], Tensor]:
     options: dict[str, Any] = {"softmax_scale": problem.softmax_scale, "causal": True}
     if problem.cache.format == "fp8":
         plan = module.get_mla_metadata(lengths, q.shape[1] * q.shape[2], 1, is_fp8_kvcache=True)
-        scale = fp8_scale(q.abs().amax().float().reshape(1), pages.dtype)
+        scale = FORMATS["fp8"].scale_for(q.abs().amax().float().reshape(1))
         q = (q.float() / scale).to(pages.dtype)
         options |= {"descale_q": scale, "descale_k": problem.cache.scales}
     arguments = q, pages[:, :, None], table.clamp(max=len(pages) - 1).int(), lengths, LATENT, *plan
@@ -84,7 +84,7 @@ def _flash_mla_sparse(module: Any, problem: Problem) -> Callable[[], Tensor]:
         problem.softmax_scale,
     )
     return lambda: module.flash_mla_with_kvcache(
-        *arguments, is_fp8_kvcache=True, indices=problem.layout._tensors[1]
+        *arguments, is_fp8_kvcache=True, indices=problem.layout.tensors[1]
     )[0]
 
 

@@ -4,8 +4,9 @@ from functools import cache, partial
 
 import torch
 
-from .. import api, dispatch
-from ..inspection import spec_of
+from .. import api
+from ..runtime import dispatch
+from ..runtime.inspection import examine
 from ..testing import TOLERANCE, Problem
 from . import floor, peers, timing
 from .cases import Case
@@ -26,7 +27,8 @@ def reason_of(failure: BaseException) -> str:
 
 def backend_for(problem: Problem, backend: str | None) -> str | None:
     """The one that was asked for, or else the one that decode picks."""
-    verdicts = dispatch.verdicts(problem.q.device, spec_of(problem.q, problem.cache, problem.layout), backend)
+    spec, _ = examine(problem.q, problem.cache, problem.layout)
+    verdicts = dispatch.verdicts(spec.device, spec, backend)
     return next((name for name, reason in verdicts if reason is None), backend)
 
 

@@ -12,7 +12,7 @@ from ..bench import cases, peers, timing
 from ..bench.cases import Shape
 from ..bench.results import Report
 from ..bench.runner import Runner
-from ..facts import MAX_COUNT, MAX_LENGTH, either
+from ..data.facts import MAX_COUNT, MAX_LENGTH, either
 from ..formats import FORMATS
 from . import files, machine, plot, submission, table
 from .terminal import UsageError, say, track

@@ -4,9 +4,9 @@ import argparse
 
 import torch
 
-from .. import dispatch
-from ..backends.hopper import jit
-from ..facts import architecture
+from ..backends.cuda import jit
+from ..data.facts import architecture
+from ..runtime import dispatch
 from . import machine
 from .terminal import say
 

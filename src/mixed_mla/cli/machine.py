@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
-from .. import __version__, dispatch
-from ..backends.hopper import jit
+from .. import __version__
+from ..backends.cuda import jit
+from ..runtime import dispatch
 from .terminal import UsageError
 
 CPU = torch.device("cpu")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..facts import either
+from ..data.facts import either
 from ..formats import FORMATS
 from . import files, machine
 from .terminal import UsageError, new_table, say, track

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..facts import Facts, architecture, either
+from ..data.facts import Facts, architecture, either
 
 HALVES = (torch.bfloat16, torch.float16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)

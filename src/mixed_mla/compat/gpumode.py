@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..api import decode
 from ..cache import KVCache
-from ..facts import either
+from ..data.facts import either
 from ..formats import LATENT, ROTARY, WIDTH
 from ..layouts import Ragged
 

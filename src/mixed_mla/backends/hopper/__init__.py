@@ -4,17 +4,19 @@ from functools import cache
 
 import torch
 
-from ...facts import misaligned
-from ...spec import Spec
-from .. import Serves
-from . import codec, driver, jit, launch, variants
-from .codec import append, gather, merge
-from .launch import build
+from ...cache import Pool
+from ...data.facts import misaligned
+from ...formats import Widths
+from ..contract import Serves, Spec
+from ..cuda import jit
+from ..cuda.codec import build_append, build_gather, merge
+from .launch import Launcher as build
 
-__all__ = ["SERVES", "append", "build", "declines", "gather", "merge", "summary", "unavailable", "warm_up"]
+__all__ = ["SERVES", "build", "build_append", "build_gather", "declines", "merge", "unavailable"]
 
 SERVES = Serves(
-    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "mxfp4"),
+    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "mxfp4"),  # each has its csrc/formats/<name>.cuh
+    widths=(Widths(512, 64),),
     layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
     queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),
     options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant"),
@@ -35,22 +37,5 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
-def declines(spec: Spec) -> str | None:
-    return misaligned(spec.q, spec.q_rope, spec.out, spec.pool.data, spec.pool.rope)
-
-
-def summary(spec: Spec) -> str:
-    grid = variants.plan(spec, driver.sm_count(spec.device))
-    format, mode, rows = grid.shape
-    return (
-        f"{format}, addressing by {mode.lower()}, tiles of 64 tokens by {rows} query rows; "
-        f"{grid.blocks} blocks in crews of {grid.crew} take {spec.shares}"
-    )
-
-
-def warm_up(spec: Spec) -> None:
-    shape = variants.plan(spec, driver.sm_count(spec.device)).shape
-    for rows in variants.ROWS if spec.q_indptr else (shape.rows,):
-        launch.load(shape._replace(rows=rows), spec.device)
-    for kernel in "append", "gather":
-        codec.load(kernel, spec.pool)
+def declines(pool: Pool, spec: Spec | None) -> str | None:
+    return misaligned(*(spec.unaligned if spec else ()), pool.data, pool.rope)

@@ -1,106 +1,99 @@
-"""The structs that the kernels take, as csrc/base.cuh and csrc/arguments.cuh declare them."""
+"""Fills the structs of csrc/arguments.cuh, each from what decides it."""
 
-import ctypes
-from ctypes import c_int32, c_int64, c_uint32
-
-import torch
+from functools import lru_cache, partial
 
 from ...cache import Pool
-from ...facts import Facts
-from ...formats import MX_SCALES
-from ...spec import Spec
-from .variants import Grid
+from ...data.facts import Facts
+from ...layouts import Addressing
+from ..contract import RowStrides, Sizes, Spec
+from ..cuda import structs
+from ..cuda.codec import TYPES
+from ..cuda.structs import divisor, slot_strides
+from .variants import SOURCES, Grid
 
 TILE, SCALE_ROW_BYTES = 64, 48
 STRETCH = 1 << 15  # tokens: a sum over so many drifts by 2e-4, and a new one costs under 1% of their time
-TYPES = {
-    torch.bfloat16: 0,
-    torch.float16: 1,
-    torch.float32: 2,
-    torch.float8_e4m3fn: 3,
-    torch.float8_e4m3fnuz: 4,
-}
 
-
-def divisor(value: int) -> tuple[int, int, int]:
-    """`x * factor >> shift` is `x // value` for every x below 2^31."""
-    shift = 31 + (value - 1).bit_length()
-    return value, -(-(1 << shift) // value), shift
-
-
-class IndexTensor(ctypes.Structure):
-    _fields_ = (("strides", c_int64 * 3), ("wide", c_int32), ("given", c_int32))
-
-
-class Shapes(ctypes.Structure):
-    _fields_ = (
-        *((name, IndexTensor) for name in ("indptr", "lengths", "indices", "q_indptr")),
-        *((name, c_int64 * 2) for name in ("data", "rope", "scales")),
-        *((name, c_int64 * 3) for name in ("q", "q_rope", "out")),
-        ("scales_extent", c_int64),
-        *((name, c_int32) for name in ("requests", "q_len", "queries", "slots", "pages", "list_length")),
-        *((name, c_int32) for name in ("last_page", "in_bulk", "rope_apart", "causal", "invariant")),
-        *((name, c_int32) for name in ("q_type", "out_type", "each", "stretch")),
-        *(
-            (name, c_uint32 * 3)
-            for name in ("team", "teams", "workers", "crew", "heads", "page_size", "lists")
-        ),
-    )
-
-
-def _index(facts: Facts | None, as_list: bool = False) -> IndexTensor:
-    """A list's last axis takes the last stride; other tensors' axes take the first ones."""
-    if facts is None:
-        return IndexTensor()
-    strides = (*facts.strides[:-1], 0, 0)[:2] + facts.strides[-1:] if as_list else facts.strides
-    return IndexTensor(strides, facts.dtype == torch.int64, True)
+_read = partial(structs.read, SOURCES / "arguments.cuh")
+ARGUMENTS, SHAPES, INDEX_TENSOR, ROW_STRIDES = map(
+    _read, ("Arguments", "Shapes", "IndexTensor", "RowStrides")
+)
+OF_SPEC, OF_LAYOUT, OF_ROWS, OF_GRID = map(_read, ("OfSpec", "OfLayout", "OfRows", "OfGrid"))
+ABSENT = bytes(INDEX_TENSOR.size)
 
 
 def _in_bulk(pool: Pool, mode: str) -> bool:
-    """Whether a whole tile of MXFP4 is one run of bytes, and its scales another that fits their buffer."""
-    strides = [pool.strides(facts) for facts in pool.token_tensors]
-    unbroken = pool.page_size % TILE == 0 if mode == "PAGES" else pool.unbroken
-    dense = pool.rope is None and strides[0][1] == pool.format.token_bytes
-    return unbroken and dense and MX_SCALES <= strides[-1][1] <= SCALE_ROW_BYTES
+    """Whether a whole tile is one run of bytes, and its scales another that fits their buffer."""
+    (_, token), _, (_, scales) = pool.part_strides
+    unbroken = pool.page_size % TILE == 0 if mode == "pages" else pool.unbroken
+    dense = pool.rope is None and token == pool.format.token_bytes
+    return unbroken and dense and pool.format.scale_bytes <= scales <= SCALE_ROW_BYTES
 
 
-def shapes(spec: Spec, grid: Grid) -> bytes:
-    pool, layout = spec.pool, spec.layout
-    data, rope, scales = pool.part_strides
-    return bytes(
-        Shapes(
-            indptr=_index(layout.indptr),
-            lengths=_index(layout.lengths),
-            indices=_index(layout.indices, as_list=True),
-            q_indptr=_index(spec.q_indptr),
-            data=data,
-            rope=rope,
-            scales=scales,
-            q=spec.row_strides(spec.q),
-            q_rope=spec.row_strides(spec.q_rope or spec.q),
-            out=spec.row_strides(spec.out),
-            scales_extent=pool.scales.extent if pool.scales else 0,
-            requests=grid.requests,
-            q_len=0 if spec.q_indptr else spec.q_len,
-            queries=spec.queries,
-            slots=pool.slots,
-            pages=pool.slots // pool.page_size,
-            list_length=layout.indices.shape[-1] if layout.indices else 0,
-            last_page=layout.kind == "page_list_last",
-            in_bulk=_in_bulk(pool, grid.shape.mode),
-            rope_apart=pool.rope is not None,
-            causal=spec.causal and layout.kind != "sparse",
-            invariant=spec.batch_invariant,
-            q_type=TYPES[spec.q.dtype],
-            out_type=TYPES[spec.out.dtype],
-            team=divisor(grid.team),
-            each=grid.each,
-            stretch=STRETCH,
-            teams=divisor(grid.teams),
-            workers=divisor(grid.workers),
-            crew=divisor(grid.crew),
-            heads=divisor(spec.heads),
-            page_size=divisor(pool.page_size),
-            lists=divisor(max(spec.q_len, 1)),
-        )
+def of_spec(spec: Spec) -> bytes:
+    pool = spec.pool
+    data, rope, scales = map(slot_strides, pool.part_strides)
+    return OF_SPEC.pack(
+        data=data,
+        rope=rope,
+        scales=scales,
+        scales_extent=pool.scales.extent if pool.scales else 0,
+        q_len=spec.q_len,
+        slots=pool.slots,
+        pages=pool.slots // pool.page_size,
+        last_page=spec.kind == "page_list_last",
+        in_bulk=_in_bulk(pool, spec.mode),
+        rope_apart=pool.rope is not None,
+        causal=spec.masks,
+        invariant="batch_invariant" in spec.options,
+        q_type=TYPES[spec.q_dtype],
+        out_type=TYPES[spec.out_dtype],
+        stretch=STRETCH,
+        heads=divisor(spec.heads),
+        page_size=divisor(pool.page_size),
+        lists=divisor(spec.q_len or 1),
+    )
+
+
+def _index(facts: Facts | None, as_list: bool = False) -> bytes:
+    if facts is None:
+        return ABSENT
+    strides = facts.strides
+    outer, inner = (*strides[:-1], 0, 0)[:2] if as_list else (*strides, 0)[:2]
+    return INDEX_TENSOR.pack(
+        outer=outer, inner=inner, step=strides[-1], wide=facts.dtype.itemsize == 8, given=1
+    )
+
+
+def of_layout(layout: Addressing) -> bytes:
+    indices = layout.indices
+    return OF_LAYOUT.pack(
+        indptr=_index(layout.indptr),
+        lengths=_index(layout.lengths),
+        indices=_index(indices, True),
+        list_length=indices.shape[-1] if indices else 0,
+    )
+
+
+@lru_cache(maxsize=1024)
+def _rows(strides: RowStrides) -> bytes:
+    request, query, head = strides
+    return ROW_STRIDES.pack(request=request, query=query, head=head)
+
+
+def of_rows(sizes: Sizes) -> bytes:
+    return OF_ROWS.pack(
+        q_indptr=_index(sizes.q_indptr), q=_rows(sizes.q), q_rope=_rows(sizes.q_rope), out=_rows(sizes.out)
+    )
+
+
+def of_grid(grid: Grid, requests: int, queries: int) -> bytes:
+    return OF_GRID.pack(
+        requests=requests,
+        queries=queries,
+        each=grid.each,
+        team=divisor(grid.team),
+        teams=divisor(-(-requests // grid.each)),
+        workers=divisor(grid.workers),
+        crew=divisor(grid.crew),
     )

@@ -1,79 +1,85 @@
 """Launches csrc/decode.cu."""
 
-import struct
-from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
-import torch
-from torch import Tensor
-
-from ...cache import KVCache
-from ...formats import LATENT
-from ...layouts import Layout
-from ...spec import Spec
-from .. import Launcher
-from ..streams import PER_THREAD
-from . import arguments, driver, scratch, variants
+from ...data import torch_private
+from ..contract import Call, Launch, Sizes, Spec
+from ..cuda import driver
+from . import arguments, scratch, variants
+from .arguments import ARGUMENTS, SHAPES
 
 
-def load(shape: variants.Shape, device: torch.device) -> driver.Kernel:
-    return driver.load(shape.variant, device, variants.THREADS, variants.SHARED_BYTES)
+class Launcher:
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.gpu, self.sms = spec, spec.device.index, driver.sm_count(spec.device)
+        self.of_spec = arguments.of_spec(spec)
+        self.rotary_offset = spec.pool.widths.latent * spec.q_dtype.itemsize
+        self.kernel, self.divide = cache(self._kernel), lru_cache(maxsize=1024)(self._divide)
 
+    def _kernel(self, rows: int) -> tuple[driver.Kernel, scratch.Scratch]:
+        spec = self.spec
+        variant = variants.variant(spec.pool.format, spec.mode, rows)
+        kernel = driver.load(variant, spec.device, variants.THREADS, variants.SHARED_BYTES)
+        return kernel, scratch.sized(spec.device, rows, spec.pool.widths.latent)
 
-def build(spec: Spec) -> Launcher:
-    device = spec.device
-    grid = variants.plan(spec, driver.sm_count(device))
-    kernel, partial_bytes = load(grid.shape, device), scratch.partial_bytes(device, grid.shape.rows)
-    shapes = arguments.shapes(spec, grid)
-    packing = struct.Struct(f"14Qf4x{len(shapes)}s")
-    q_rotary_offset = LATENT * spec.q.dtype.itemsize
-    (allocate, free), find_stream = driver.allocator(), driver.stream_finder(device)
+    def _divide(self, requests: int, queries: int) -> tuple[driver.Kernel, scratch.Scratch, int, bytes]:
+        grid = variants.plan(self.spec, requests, queries, self.sms)
+        return *self.kernel(grid.rows), grid.workers * grid.crew, arguments.of_grid(grid, requests, queries)
 
-    @lru_cache(maxsize=64)
-    def on(stream: int, capture: int) -> tuple[Callable[[bytes], None], int, int]:
-        kept = 0 if stream else scratch.kept_partials(device, partial_bytes)
-        return kernel.bind(grid.blocks, stream), scratch.counters(device, stream, capture), kept
+    def _grid(self, sizes: Sizes) -> variants.Grid:
+        return variants.plan(self.spec, sizes.requests, sizes.queries, self.sms)
 
-    def launch(
-        q: Tensor,
-        q_rope: Tensor | None,
-        q_indptr: Tensor | None,
-        q_scale: Tensor | None,
-        cache: KVCache,
-        layout: Layout,
-        softmax_scale: float,
-        out: Tensor,
-        lse: Tensor | None,
+    def summary(self, sizes: Sizes) -> str:
+        spec, grid = self.spec, self._grid(sizes)
+        return (
+            f"{spec.pool.format.name}, addressing by {spec.mode}, tiles of {arguments.TILE} tokens by "
+            f"{grid.rows} query rows; {grid.workers * grid.crew} blocks in crews of {grid.crew} "
+            f"take {spec.shares}"
+        )
+
+    def scratch_bytes(self, sizes: Sizes) -> int:
+        return scratch.sized(self.spec.device, self._grid(sizes).rows, self.spec.pool.widths.latent).bytes
+
+    def warm_up(self, sizes: Sizes) -> None:
+        for rows in (self._grid(sizes).rows,) if self.spec.q_len else variants.ROWS:
+            self.kernel(rows)
+
+    def bind(self, sizes: Sizes) -> Launch:
+        kernel, memory, blocks, of_grid = self.divide(sizes.requests, sizes.queries)
+        shapes = SHAPES.pack(
+            OfSpec=self.of_spec,
+            OfLayout=arguments.of_layout(sizes.layout),
+            OfRows=arguments.of_rows(sizes),
+            OfGrid=of_grid,
+        )
+        return partial(self._launch, kernel, memory, blocks, shapes)
+
+    def _launch(
+        self, kernel: driver.Kernel, memory: scratch.Scratch, blocks: int, shapes: bytes, call: Call
     ) -> None:
-        (data, scales, rope), (indptr, indices, lengths) = cache._tensors, layout._tensors
-        stream, query = find_stream(), q.data_ptr()
-        capture = stream and driver.current_capture(stream)  # 0 is never captured
-        start, counters, kept = on(stream, capture)
-        if stream == PER_THREAD and not capture:
-            counters, kept = scratch.of_thread(device, partial_bytes)
-        partials = kept or allocate(partial_bytes, stream)
+        (data, scales, rope), (indptr, indices, lengths) = call.cache.tensors, call.layout.tensors
+        stream, q = torch_private.current_stream(self.gpu), call.q.data_ptr()
+        counters, partials, borrowed = memory.take(stream)
         try:
-            argument = packing.pack(
-                0 if indptr is None else indptr.data_ptr(),
-                0 if lengths is None else lengths.data_ptr(),
-                0 if indices is None else indices.data_ptr(),
-                0 if q_indptr is None else q_indptr.data_ptr(),
-                data.data_ptr(),
-                0 if rope is None else rope.data_ptr(),
-                0 if scales is None else scales.data_ptr(),
-                query,
-                query + q_rotary_offset if q_rope is None else q_rope.data_ptr(),
-                0 if q_scale is None else q_scale.data_ptr(),
-                out.data_ptr(),
-                0 if lse is None else lse.data_ptr(),
-                partials,
-                counters,
-                softmax_scale,
-                shapes,
+            argument = ARGUMENTS.pack(
+                indptr=0 if indptr is None else indptr.data_ptr(),
+                lengths=0 if lengths is None else lengths.data_ptr(),
+                indices=0 if indices is None else indices.data_ptr(),
+                q_indptr=0 if call.q_indptr is None else call.q_indptr.data_ptr(),
+                data=data.data_ptr(),
+                rope=0 if rope is None else rope.data_ptr(),
+                scales=0 if scales is None else scales.data_ptr(),
+                q=q,
+                q_rope=q + self.rotary_offset if call.q_rope is None else call.q_rope.data_ptr(),
+                q_scale=0 if call.q_scale is None else call.q_scale.data_ptr(),
+                out=0 if call.out is None else call.out.data_ptr(),
+                lse=0 if call.lse is None else call.lse.data_ptr(),
+                partials=partials,
+                counters=counters,
+                softmax_scale=call.softmax_scale,
+                shapes=shapes,
             )
-            start(argument)
+            kernel.launch(blocks, stream, argument)
         finally:
-            if not kept:
-                free(partials)
-
-    return Launcher(launch, partial_bytes + scratch.counter_bytes(device))
+            if borrowed:
+                torch_private.free(partials)

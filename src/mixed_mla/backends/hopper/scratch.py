@@ -5,9 +5,9 @@ from functools import cache
 
 import torch
 
-from ...formats import LATENT
-from ..streams import thread_zeros
-from . import driver
+from ...data import torch_private
+from ..cuda import driver
+from ..streams import PER_THREAD, thread_zeros
 
 COUNTER_BYTES = 32  # COUNTER_STRIDE in csrc/partials.cuh
 SETS_AT_ONCE = 256  # of counters: about 1 MB
@@ -17,45 +17,49 @@ _spare: dict[torch.device, list[int]] = {}
 _lock = threading.Lock()
 
 
-def partial_bytes(device: torch.device, rows: int) -> int:
-    """For each SM, two of csrc/partials.cuh's `Partial` and one of csrc/stretch.cuh's `Carry`, which has a third."""
-    return driver.sm_count(device) * rows * (3 * (2 * LATENT + 64) + 4 * LATENT + 64)
+class Scratch:
+    """Of one size, on one device."""
+
+    def __init__(self, device: torch.device, rows: int, latent: int) -> None:
+        sms = driver.sm_count(device)
+        # For each SM, two of partials.cuh's `Partial`, and stretch.cuh's `Carry`, which has a third.
+        partial_row, sums_row = 2 * latent + latent // 8, 4 * latent + latent // 8
+        self.device, self.partial_bytes = device, sms * rows * (3 * partial_row + sums_row)
+        self.counter_bytes = (1 + sms) * COUNTER_BYTES
+        self.bytes = self.partial_bytes + self.counter_bytes
+        self._of_default_stream: tuple[int, int, bool] | None = None
+
+    def take(self, stream: int) -> tuple[int, int, bool]:
+        """The addresses of counters and of partials, and whether to free the partials after the launch.
+
+        The default stream keeps its own, which spares each call 1 to 2 µs in torch's allocator. Other streams
+        may be allocating from a graph's pool, where nothing of ours may stay.
+        """
+        if not stream:  # it is never captured
+            if self._of_default_stream is None:
+                partials = torch_private.allocate(self.partial_bytes, 0)
+                self._of_default_stream = self._counters(0, 0), partials, False
+            return self._of_default_stream
+        capture = driver.current_capture(stream)
+        if stream == PER_THREAD and not capture:
+            partials = thread_zeros(self.device, self.bytes)
+            return partials + self.partial_bytes, partials, False
+        return self._counters(stream, capture), torch_private.allocate(self.partial_bytes, stream), True
+
+    def _counters(self, stream: int, capture: int) -> int:
+        """The address of zeros that only this stream uses. A launch leaves them zero.
+
+        A graph can be replayed on any stream and at any time, so each capture gets its own, for good. They
+        lie outside torch's allocator, so a graph needs no node to zero them and its pool keeps none.
+        """
+        device, size = self.device, self.counter_bytes
+        if address := _counters.get(key := (device, stream, capture)):
+            return address
+        with _lock:
+            if not _spare.get(device):
+                start = driver.permanent_zeros(SETS_AT_ONCE * size, device)
+                _spare[device] = list(range(start, start + SETS_AT_ONCE * size, size))
+            return _counters.setdefault(key, _spare[device].pop())
 
 
-@cache
-def kept_partials(device: torch.device, size: int) -> int:
-    """The address of the default stream's, which spares each call 1 to 2 µs in torch's allocator.
-
-    Other streams may be allocating from a graph's pool, where nothing of ours may stay.
-    """
-    allocate, _ = driver.allocator()
-    return allocate(size, 0)
-
-
-def of_thread(device: torch.device, partial_bytes: int) -> tuple[int, int]:
-    """The addresses of counters and of partials for this thread's default stream."""
-    start = thread_zeros(device, partial_bytes + counter_bytes(device))
-    return start + partial_bytes, start
-
-
-def counter_bytes(device: torch.device) -> int:
-    return (1 + driver.sm_count(device)) * COUNTER_BYTES
-
-
-def counters(device: torch.device, stream: int, capture: int) -> int:
-    """The address of zeros that only this stream uses. A launch leaves them zero.
-
-    A graph can be replayed on any stream and at any time, so each capture gets its own, for good. They lie
-    outside torch's allocator: a graph then needs no node to zero them, and its pool holds nothing of ours.
-    """
-    key = device, stream, capture
-    return _counters.get(key) or _assign(key)
-
-
-def _assign(key: tuple[torch.device, int, int]) -> int:
-    device, size = key[0], counter_bytes(key[0])
-    with _lock:
-        if not _spare.get(device):
-            start = driver.permanent_zeros(SETS_AT_ONCE * size, device)
-            _spare[device] = list(range(start, start + SETS_AT_ONCE * size, size))
-        return _counters.setdefault(key, _spare[device].pop())
+sized = cache(Scratch)

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
-from ...facts import architecture, misaligned
-from ...spec import Spec
-from .. import Serves
+from ...cache import Pool
+from ...data.facts import architecture, misaligned
+from ...formats import Widths
+from ..contract import Serves, Spec
 
 SERVES = Serves(
     formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "mxfp4"),
+    widths=(Widths(512, 64),),
     layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
     queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),
     options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant"),
@@ -25,7 +27,7 @@ OLDEST = (3, 6)  # the release of Triton
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("build", "append", "gather", "merge"):
+    if name in ("build", "build_append", "build_gather", "merge"):
         return getattr(importlib.import_module(".launch", __name__), name)
     raise AttributeError(name)
 
@@ -46,25 +48,5 @@ def unavailable(device: torch.device) -> str | None:
     return f"it needs sm_80 or later, gfx90a, gfx942 or gfx950, and this card is {arch}"
 
 
-def declines(spec: Spec) -> str | None:
-    return misaligned(spec.pool.data, spec.pool.rope)
-
-
-def summary(spec: Spec) -> str:
-    from .launch import shape_of, sizes_of
-    from .plan import programs_of
-
-    shape = shape_of(spec)
-    sizes = sizes_of(spec, shape)
-    return (
-        f"{shape.format} on {shape.arch}, addressing by {shape.mode}, tiles of {shape.tokens} tokens "
-        f"by 16 query rows; {programs_of(sizes)} programs in crews of {sizes.crew.value} take {spec.shares}"
-    )
-
-
-def warm_up(spec: Spec) -> None:
-    """`build`, which follows, compiles the decode kernels."""
-    from .launch import load_codec
-
-    for name in "append", "gather":
-        load_codec(name, spec.pool, spec.out.dtype)
+def declines(pool: Pool, spec: Spec | None) -> str | None:
+    return misaligned(pool.data, pool.rope)

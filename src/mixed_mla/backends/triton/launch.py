@@ -1,15 +1,15 @@
 """From checked arguments to launches."""
 
+from functools import partial
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from ...cache import KVCache, Pool
-from ...facts import Facts, misaligned
-from ...formats import LATENT
-from ...layouts import Layout
-from ...spec import Spec
-from .. import Launcher, address, cache_addresses
+from ...data.facts import Facts
+from .. import contract
+from ..contract import Call, Launch, Spec, Transfer, address, cache_addresses
 from ..streams import on_thread_stream, thread_zeros
 from . import jit, merging, plan, quantize
 from .arguments import IndexStrides, RowStrides, Sizes, SlotStrides, divisor
@@ -26,18 +26,13 @@ FLOATS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32:
 
 
 def shape_of(spec: Spec) -> Shape:
-    pool, layout = spec.pool, spec.layout
+    pool, mode = spec.pool, spec.mode
     arch, format = jit.describe(spec.device)[0], pool.format.name
     tokens = Shape(arch, format).tokens
-    runs = (
-        pool.page_size % tokens == 0
-        if layout.mode == "pages"
-        else layout.mode == "contiguous" and pool.unbroken
-    )
+    runs = pool.page_size % tokens == 0 if mode == "pages" else mode == "contiguous" and pool.unbroken
     near = all(pool.strides(facts)[1] < LONGEST_STEP.value for facts in pool.token_tensors)
-    wide = layout.indices is not None and layout.indices.dtype == torch.int64
-    aligned = not misaligned(spec.q, spec.q_rope, spec.out)
-    return Shape(arch, format, QUERIES[spec.q.dtype], layout.mode, runs and near, wide, aligned)
+    wide = spec.index_dtype == torch.int64
+    return Shape(arch, format, QUERIES[spec.q_dtype], mode, runs and near, wide, not spec.unaligned)
 
 
 def _strides(facts: Facts | None, axes: slice = slice(None)) -> IndexStrides:
@@ -51,88 +46,106 @@ def _slot_strides(pool: Pool) -> tuple[SlotStrides, ...]:
     return tuple(map(SlotStrides._make, pool.part_strides))
 
 
-def sizes_of(spec: Spec, shape: Shape) -> Sizes:
-    pool, layout = spec.pool, spec.layout
-    data, rope, scales = _slot_strides(pool)
-    return Sizes(
-        **plan.divide(shape, spec.requests, spec.queries, spec.heads, spec.device),
-        q_len=0 if spec.q_indptr else spec.q_len,
-        slots=pool.slots,
-        pages=pool.slots // pool.page_size,
-        data=data,
-        rope=rope,
-        scales=scales,
-        q=RowStrides(*spec.row_strides(spec.q)),
-        q_rope=RowStrides(*spec.row_strides(spec.q_rope or spec.q)),
-        out=RowStrides(*spec.row_strides(spec.out)),
-        indptr=_strides(layout.indptr),
-        lengths=_strides(layout.lengths),
-        q_indptr=_strides(spec.q_indptr),
-        lists=_strides(layout.indices, slice(-1)),
-        list_step=layout.indices.strides[-1] if layout.indices else 0,
-        list_length=layout.indices.shape[-1] if layout.indices else 0,
-        page_size=divisor(pool.page_size),
-        last_page=int(layout.kind == "page_list_last"),
-        causal=int(spec.causal and layout.kind != "sparse"),
-        invariant=int(spec.batch_invariant),
-    )
+class Launcher:
+    def __init__(self, spec: Spec) -> None:
+        pool = spec.pool
+        data, rope, scales = _slot_strides(pool)
+        self.spec, self.shape, self.rotary_offset = (
+            spec,
+            shape_of(spec),
+            pool.widths.latent * spec.q_dtype.itemsize,
+        )
+        self.sizes = partial(
+            Sizes,
+            q_len=spec.q_len,
+            slots=pool.slots,
+            pages=pool.slots // pool.page_size,
+            data=data,
+            rope=rope,
+            scales=scales,
+            page_size=divisor(pool.page_size),
+            last_page=int(spec.kind == "page_list_last"),
+            causal=int(spec.masks),
+            invariant=int("batch_invariant" in spec.options),
+        )
 
+    def _sizes(self, sizes: contract.Sizes) -> Sizes:
+        spec, layout = self.spec, sizes.layout
+        return self.sizes(
+            **plan.divide(self.shape, sizes.requests, sizes.queries, spec.heads, spec.device),
+            q=RowStrides(*sizes.q),
+            q_rope=RowStrides(*sizes.q_rope),
+            out=RowStrides(*sizes.out),
+            indptr=_strides(layout.indptr),
+            lengths=_strides(layout.lengths),
+            q_indptr=_strides(sizes.q_indptr),
+            lists=_strides(layout.indices, slice(-1)),
+            list_step=layout.indices.strides[-1] if layout.indices else 0,
+            list_length=layout.indices.shape[-1] if layout.indices else 0,
+        )
 
-def build(spec: Spec) -> Launcher:
-    shape = shape_of(spec)
-    sizes, q_rotary_offset = sizes_of(spec, shape), LATENT * spec.q.dtype.itemsize
-    run = plan.launcher(shape, sizes, spec.device)
-    scratch_bytes = plan.scratch_bytes(sizes)
+    def summary(self, sizes: contract.Sizes) -> str:
+        shape, own = self.shape, self._sizes(sizes)
+        return (
+            f"{self.spec.pool.format.name} on {shape.arch}, addressing by {shape.mode}, tiles of "
+            f"{shape.tokens} tokens by 16 query rows; {plan.programs_of(own)} programs in crews of "
+            f"{own.crew.value} take {self.spec.shares}"
+        )
 
-    def launch(
-        q: Tensor,
-        q_rope: Tensor | None,
-        q_indptr: Tensor | None,
-        q_scale: Tensor | None,
-        cache: KVCache,
-        layout: Layout,
-        softmax_scale: float,
-        out: Tensor,
-        lse: Tensor | None,
-    ) -> None:
-        indptr, indices, lengths = map(address, layout._tensors)
-        data, rope, scales = cache_addresses(cache)
-        rotary = q.data_ptr() + q_rotary_offset if q_rope is None else q_rope.data_ptr()
+    def scratch_bytes(self, sizes: contract.Sizes) -> int:
+        return plan.scratch_bytes(self._sizes(sizes))
+
+    def warm_up(self, sizes: contract.Sizes) -> None:
+        self.bind(sizes)
+
+    def bind(self, sizes: contract.Sizes) -> Launch:
+        own = self._sizes(sizes)
+        return partial(
+            self._launch, plan.launcher(self.shape, own, self.spec.device), plan.scratch_bytes(own)
+        )
+
+    def _launch(self, run: jit.Launch, scratch_bytes: int, call: Call) -> None:
+        device, q = self.spec.device, call.q.data_ptr()
+        indptr, indices, lengths = map(address, call.layout.tensors)
+        data, rope, scales = cache_addresses(call.cache)
         run(
-            softmax_scale,
-            thread_zeros(spec.device, scratch_bytes) if on_thread_stream(spec.device) else 0,
-            indptr=indptr, indices=indices, lengths=lengths, q_indptr=address(q_indptr),
-            data=data, rope=rope, scales=scales,
-            q=q.data_ptr(), q_rope=rotary, q_scale=address(q_scale), out=out.data_ptr(), lse=address(lse),
-        )  # fmt: skip
-
-    return Launcher(launch, scratch_bytes)
-
-
-def load_codec(name: str, pool: Pool, dtype: torch.dtype) -> jit.Launch:
-    encoding = quantize.Encoding(pool.format.name, FLOATS[dtype])
-    return jit.load(getattr(quantize, name), encoding, pool.data.device, **quantize.OPTIONS)
-
-
-def _transfer(name: str, cache: KVCache, slots: Tensor | None, latent: Tensor, rotary: Tensor) -> None:
-    pool, size = cache._pool, latent.dtype.itemsize
-    if reason := misaligned(pool.data, pool.rope):
-        raise ValueError(f"The triton back end cannot use this cache: {reason}.")
-    transfer = quantize.Transfer._make([
-        *cache_addresses(cache), address(slots), latent.data_ptr(), rotary.data_ptr(), *_slot_strides(pool),
-        0 if slots is None else slots.stride(0) * slots.dtype.itemsize,
-        latent.stride(0) * size, rotary.stride(0) * size,
-        pool.slots, int(slots is not None and slots.dtype == torch.int64), divisor(pool.page_size),
-    ])  # fmt: skip
-    load_codec(name, pool, latent.dtype)((len(latent), 1, 1), transfer)
+            call.softmax_scale,
+            scratch=thread_zeros(device, scratch_bytes) if on_thread_stream(device) else 0,
+            indptr=indptr,
+            indices=indices,
+            lengths=lengths,
+            q_indptr=address(call.q_indptr),
+            data=data,
+            rope=rope,
+            scales=scales,
+            q=q,
+            q_rope=address(call.q_rope) or q + self.rotary_offset,
+            q_scale=address(call.q_scale),
+            out=address(call.out),
+            lse=address(call.lse),
+        )
 
 
-def append(cache: KVCache, latent: Tensor, rotary: Tensor, slots: Tensor | None) -> None:
-    _transfer("append", cache, slots, latent, rotary)
+def build_transfer(name: str, pool: Pool, dtype: torch.dtype) -> Transfer:
+    encoding, size = quantize.Encoding(pool.format.name, FLOATS[dtype]), dtype.itemsize
+    kernel = jit.load(getattr(quantize, name), encoding, pool.data.device, **quantize.OPTIONS)
+    strides, page_size = _slot_strides(pool), divisor(pool.page_size)
+
+    def transfer(cache: KVCache, latent: Tensor, rotary: Tensor | None, slots: Tensor | None) -> None:
+        rotary, offset = (latent, pool.widths.latent * size) if rotary is None else (rotary, 0)
+        arguments = quantize.Transfer._make([
+            *cache_addresses(cache), address(slots), latent.data_ptr(), rotary.data_ptr() + offset, *strides,
+            0 if slots is None else slots.stride(0) * slots.itemsize,
+            latent.stride(0) * size, rotary.stride(0) * size,
+            pool.slots, int(slots is not None and slots.dtype == torch.int64), page_size,
+        ])  # fmt: skip
+        kernel((len(latent), 1, 1), arguments)
+
+    return transfer
 
 
-def gather(cache: KVCache, slots: Tensor | None, out: Tensor) -> None:
-    _transfer("gather", cache, slots, out, out[:, LATENT:])
+build = Launcher
+build_append, build_gather = partial(build_transfer, "append"), partial(build_transfer, "gather")
 
 
 def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:

@@ -25,7 +25,7 @@ class FlashMLASchedMeta:
 class _Schedule(Tensor, FlashMLASchedMeta):
     """Some releases answer a call with a tensor, and others answer the same call with a FlashMLASchedMeta."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # so that results are plain tensors
 
 
 def get_mla_metadata_dense_fp8(

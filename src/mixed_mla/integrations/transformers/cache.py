@@ -163,14 +163,14 @@ class LatentLayer(Latents, CacheLayerMixin):
     def __getstate__(self) -> dict[str, Any]:
         self.take_back()
         history = None if self.history is None else self.history.detach().requires_grad_()
-        return vars(self) | {"step": None, "history": history}
+        return vars(self) | {"step": None, "history": history, "format": self.format.name}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, format=FORMATS[state["format"].name])
+        self.__dict__.update(state, format=FORMATS[getattr(state["format"], "name", state["format"])])
         if self.length and "history" not in state:  # saved when a layer had one fp8 scale and nothing else
             data, scale = self.kv.data, self.kv.scales
             self.device = data.device
-            if self.format.scaling == "tensor" and scale is not None:
+            if self.format.one_scale and scale is not None:
                 self.scales = scale.repeat(len(data), 1, WIDTH)
                 self.kv = KVCache(data, self.format.name, scales=torch.ones_like(scale))
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ...data import torch_private
 from ...formats import LATENT, ROTARY
 from . import patches, stock
 
@@ -19,7 +20,7 @@ def _is_idle_lora(layer: Any) -> bool:
     """Whether this is PEFT's LoRA, and will do no more than call the layer that it wraps."""
     if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
         return False
-    if stock.has_hooks(layer) or not stock.has_method_of(layer, type(layer), "forward"):
+    if torch_private.has_forward_hooks(layer) or not stock.has_method_of(layer, type(layer), "forward"):
         return False
     if layer.disable_adapters:
         return not layer.merged  # or its next call would change the weight, to unmerge
@@ -42,7 +43,7 @@ def projection(module: Any) -> tuple[Tensor, Tensor | None]:
         fault = "is offloaded. Keep it in memory,"
     elif not stock.has_method_of(linear, nn.Linear, "forward"):
         fault = "has another forward. Restore it,"
-    elif stock.has_hooks(linear):
+    elif torch_private.has_forward_hooks(linear):
         fault = "has a forward hook or pre-hook. Remove it,"
     else:
         return weight, linear.bias
@@ -95,7 +96,7 @@ def check_call(module: Any, kind: str | None, given: dict[str, Any]) -> None:
             f"transformers' own eager, sdpa, flash or flex attention. Decode would not call it. "
             f"Choose one of those, {WAY_OUT}"
         )
-    if stock.has_global_hooks():
+    if torch_private.has_global_forward_hooks():
         raise ValueError(
             f"A global module hook is registered, and decode does not call kv_b_proj. Remove it, {WAY_OUT}"
         )

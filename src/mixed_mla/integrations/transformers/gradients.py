@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from ...data import torch_private
 
 REFUSAL = (
     "A gradient was asked for through mixed-mla's cache, which has none. Train with no past_key_values, "
@@ -41,5 +42,5 @@ def history(*sources: Tensor | None) -> Tensor | None:
 
 
 def refuse_forward_mode() -> None:
-    if forward_ad._current_level >= 0:
+    if torch_private.in_forward_mode():
         raise ValueError(REFUSAL)

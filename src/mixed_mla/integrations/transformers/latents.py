@@ -68,7 +68,7 @@ class Latents:
         return self._turn(values.to(_at_most_32_bits(values.dtype)))
 
     def _allocate(self, batch: int, device: torch.device) -> None:
-        is_fp8 = self.format.scaling == "tensor"
+        is_fp8 = self.format.one_scale
         self.kv = KVCache.empty(
             batch, GRANULE, self.format.name, scale=1.0 if is_fp8 else None, device=device
         )
@@ -80,7 +80,7 @@ class Latents:
     def _change_pages(self, change: Callable[[Tensor], Tensor]) -> None:
         data, scales = change(self.kv.data.view(torch.uint8)).view(self.kv.data.dtype), self.kv.scales
         if scales is not None:
-            scales = change(scales) if self.format.scaling == "block" else scales.to(data.device)
+            scales = change(scales) if self.format.scales_apart else scales.to(data.device)
         self.kv = KVCache(data, self.format.name, scales=scales)
 
     def _make_room(self, tokens: int) -> None:

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...data import torch_private
 from ...layouts import Ragged
 from .masks import Mask
 
 
-def _version(mask: Any) -> int:
+def _version(mask: Any) -> object:
     """Counts changes in place, where torch keeps count."""
     counted = isinstance(mask, Tensor) and not torch.compiler.is_compiling() and not mask.is_inference()
-    return mask._version if counted else 0
+    return torch_private.version_of(mask) if counted else 0
 
 
 class Step:

@@ -4,9 +4,9 @@ import inspect
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as every_module
 
-from ...facts import either
+from ...data.facts import either
+from ...data.torch_private import has_forward_hooks
 from . import patches
 
 BODIES = ("DeepseekV2Model", "DeepseekV3Model")
@@ -84,21 +84,13 @@ def has_method_of(owner: Any, kind: Any, name: str) -> bool:
     )
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def has_global_hooks() -> bool:
-    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
-
-
 def can_run_twice(body: nn.Module) -> bool:
     """Whether nothing inside would notice: no hook or stranger's code counts calls, and no dropout draws."""
     modules: list[Any] = [body]
     for module in modules:  # at each step, so without the names that `modules()` spells out
-        if module.training or (module is not body and has_hooks(module)):
+        if module.training or (module is not body and has_forward_hooks(module)):
             return False
         if "forward" in vars(module) and not stands_for_class(module, "forward", module.forward):
             return False
-        modules += [child for child in module._modules.values() if child is not None]
+        modules += module.children()
     return all(is_shipped(kind.forward) for kind in {module.__class__ for module in modules})

@@ -1,6 +1,6 @@
 // How wgmma finds a matrix in shared memory. A chunk is 16 bytes, and a step is one wgmma's 16 values of k.
 #pragma once
-#include "base.cuh"
+#include "arguments.cuh"
 
 // Addresses count chunks, so adding n to a descriptor moves it n chunks on.
 DEVICE u64 descriptor(const void* start, u32 leading_bytes, u32 stride_bytes, bool swizzled) {

@@ -29,13 +29,13 @@ struct Finder {
   DEVICE Finder(const Arguments& args, const Request& request, int from, int tokens)
       : position(from + token()), end(from + tokens) {
     index = request.bad ? Index{-2, -1} : Index{request.first + position};
-    const i64* strides = args.shapes.indices.strides;
-    list = args.indices + request.entry * strides[0] + request.list * strides[1] + request.first * strides[2];
+    const IndexTensor& lists = args.shapes.indices;
+    list = args.indices + request.entry * lists.outer + request.list * lists.inner + request.first * lists.step;
     if (MODE != CONTIGUOUS && !request.bad) look_up(args.shapes);
   }
   DEVICE void look_up(const Shapes& shapes) {
     u32 entry = MODE == PAGES ? shapes.page_size.quotient(position) : position;
-    index.load(list + entry * shapes.indices.strides[2], shapes.indices.wide, position < end);
+    index.load(list + entry * shapes.indices.step, shapes.indices.wide, position < end);
   }
   // Returns the token's mark.
   DEVICE u32 find(const Shapes& shapes, u32& page, u32& in_page) const {

@@ -1,12 +1,17 @@
 """MXFP4 to and from floats."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from ....api import quantize
-from ....eager import FLOATS
-from ....facts import Facts
-from ....formats import BYTES, FORMATS, MX_BLOCK, WIDTH, look_up
+from ....data.facts import Facts
+from ....formats import WIDTH, Widths
+from ....formats.description import BYTES
+from ....formats.elements import look_up
+from ....formats.mxfp4 import BLOCK, MXFP4
+from ....runtime.checks import FLOATS
 from ..._checks import refuse
 from .. import dtypes
 
@@ -20,12 +25,12 @@ def dynamic_mxfp4_quant(
     refuse(scaling_mode=scaling_mode != "even", shuffle=shuffle)
     facts = Facts.of("x", x)
     facts.expect_dtype(FLOATS)
-    if x.ndim != 2 or x.shape[1] % MX_BLOCK:
-        raise facts.wrong_shape(f"[rows, a multiple of {MX_BLOCK}]")
+    if x.ndim != 2 or x.shape[1] % BLOCK:
+        raise facts.wrong_shape(f"[rows, a multiple of {BLOCK}]")
     if x.shape[1] == WIDTH:
-        codes, scales, _ = quantize(x.contiguous(), "mxfp4")._tensors
+        codes, scales, _ = quantize(x.contiguous(), "mxfp4").tensors
     else:
-        codes, scales = FORMATS["mxfp4"].encode(x.float(), None)
+        codes, scales = replace(MXFP4, widths=Widths(x.shape[1], 0)).encode(x.float(), None)
     assert scales is not None
     return codes.view(dtypes.fp4x2), scales.view(dtypes.fp8_e8m0)
 

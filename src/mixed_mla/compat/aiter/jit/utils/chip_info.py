@@ -2,7 +2,7 @@
 
 import torch
 
-from .....facts import architecture
+from .....data.facts import architecture
 
 
 def get_gfx() -> str:

@@ -1,0 +1,105 @@
+"""Launches the small kernels: csrc/append.cu, gather.cu and merge.cu."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...cache import KVCache, Pool
+from ...data import torch_private
+from ...data.facts import ALIGNMENT
+from ...formats import Format
+from ..contract import Transfer, cache_addresses
+from . import driver, structs
+from .jit import SOURCES, Variant
+
+THREADS = 128
+TOKENS_PER_BLOCK = THREADS // 32
+TYPES = {  # the enum in base.cuh
+    torch.bfloat16: 0,
+    torch.float16: 1,
+    torch.float32: 2,
+    torch.float8_e4m3fn: 3,
+    torch.float8_e4m3fnuz: 4,
+}
+CODEC = structs.read(SOURCES / "codec.cuh", "CodecArguments")
+POOL = structs.read(SOURCES / "codec.cuh", "PoolStrides")
+MERGE = structs.read(SOURCES / "merge.cu", "MergeArguments")
+
+
+def widths(format: Format) -> dict[str, object]:
+    return {"LATENT_WIDTH": format.widths.latent, "ROTARY_WIDTH": format.widths.rotary}
+
+
+def variant(kernel: str, format: Format, arch: str) -> Variant:
+    """The kernel follows the format's description, and knows no format by name."""
+    defines = widths(format) | {"THREADS": THREADS, "ELEMENT": format.element.name}
+    if format.one_scale:
+        defines["ONE_SCALE"] = 1
+    if format.rotary:
+        defines["ROTARY_ELEMENT"] = format.rotary.name
+    if blocks := format.blocks:
+        defines |= {"BLOCK": blocks.size, "SCALE": blocks.scale.name, "SCALES_APART": int(blocks.apart)}
+        defines |= {"SCALE_OFFSET": blocks.offset, "LEAST_EXPONENT": blocks.least_exponent}
+    return Variant(SOURCES, kernel, arch, tuple(defines.items()))
+
+
+def merge_variant(arch: str) -> Variant:
+    return Variant(SOURCES, "merge", arch, (("THREADS", THREADS),))
+
+
+def _aligned(values: Tensor) -> Tensor:
+    if (values.data_ptr() | values.stride(0) * values.itemsize) % ALIGNMENT:
+        return values.clone(memory_format=torch.contiguous_format)
+    return values
+
+
+def build(name: str, pool: Pool, dtype: torch.dtype) -> Transfer:
+    device, size, type = pool.data.device, dtype.itemsize, TYPES[dtype]
+    kernel = driver.load(variant(name, pool.format, driver.architecture(device)), device, THREADS)
+    data, rope, scales = map(structs.slot_strides, pool.part_strides)
+    strides = POOL.pack(data=data, rope=rope, scales=scales, page_size=structs.divisor(pool.page_size))
+    gpu, rotary_offset = device.index, pool.widths.latent * size
+
+    def transfer(cache: KVCache, latent: Tensor, rotary: Tensor | None, slots: Tensor | None) -> None:
+        latent, tokens = _aligned(latent), latent.shape[0]
+        rotary, offset = (latent, rotary_offset) if rotary is None else (_aligned(rotary), 0)
+        data, rope, scales = cache_addresses(cache)
+        argument = CODEC.pack(
+            data=data,
+            rope=rope,
+            scales=scales,
+            slots=0 if slots is None else slots.data_ptr(),
+            latent=latent.data_ptr(),
+            rotary=rotary.data_ptr() + offset,
+            slot_stride=0 if slots is None else slots.stride(0) * slots.itemsize,
+            latent_stride=latent.stride(0) * size,
+            rotary_stride=rotary.stride(0) * size,
+            strides=strides,
+            tokens=tokens,
+            slot_count=pool.slots,
+            wide_slots=slots is not None and slots.itemsize == 8,
+            type=type,
+        )
+        kernel.launch(-(-tokens // TOKENS_PER_BLOCK), torch_private.current_stream(gpu), argument)
+
+    return transfer
+
+
+build_append, build_gather = partial(build, "append"), partial(build, "gather")
+
+
+def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
+    device, (parts, rows, width) = out.device, outs.shape
+    argument = MERGE.pack(
+        outs=outs.data_ptr(),
+        lses=lses.data_ptr(),
+        out=out.data_ptr(),
+        lse=lse.data_ptr(),
+        parts=parts,
+        rows=rows,
+        width=width,
+        type=TYPES[out.dtype],
+    )
+    kernel = driver.load(merge_variant(driver.architecture(device)), device, THREADS)
+    kernel.launch(rows, torch_private.current_stream(device.index), argument)

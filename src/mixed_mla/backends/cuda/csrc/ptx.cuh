@@ -1,0 +1,37 @@
+// The instructions beyond CUDA C++ that any card has, each behind a name.
+#pragma once
+
+DEVICE u32 pack_fp16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+DEVICE float fp16_to_float(u16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+// With no branch, which would wait for earlier loads.
+DEVICE void load_if(bool wanted, int& x, const void* at) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.b32 %0, [%2];}"
+               : "+r"(x)
+               : "r"(int(wanted)), "l"(at));
+}
+
+// Keeps the compiler from moving a register's reads and writes across a fence, a wait or a barrier.
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)); }
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)); }
+template <class T> DEVICE void pin(T*& x) { asm volatile("" : "+l"(x)); }
+template <class T, int N> DEVICE void pin(T (&xs)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) {
+    pin(xs[i]);
+  }
+}

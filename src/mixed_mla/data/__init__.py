@@ -1,0 +1,1 @@
+"""What the data types rest on, and how the host reads them."""

@@ -1,0 +1,102 @@
+"""The public functions that look at a decode call without making it."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.contract import Call, Sizes, Spec
+from ..cache import KVCache, check_scale
+from ..data.host import requests, stored
+from ..layouts import Layout
+from . import dispatch
+from .checks import Values, check_sizes, check_spec, checked_scale, unpair
+from .signature import FLAGS, TENSORS, Signature, given_of, signature_of
+
+CHUNK = 1 << 16  # tokens that `validate` checks at once
+# Of decode's keywords. It has none for softmax_scale, which is no part of a spec.
+DEFAULTS: dict[str, Any] = dict.fromkeys(set(TENSORS) - {"q", "q_rope"}) | dict.fromkeys(FLAGS, False)
+DEFAULTS |= {"causal": True, "softmax_scale": 1.0, "backend": None}
+
+
+@lru_cache(maxsize=1024)
+def _check(signature: Signature) -> tuple[Spec, Sizes]:
+    pool, layout, raws, flags, _ = signature
+    tensors = given_of(raws).tensors
+    spec = check_spec(pool, layout, tensors, flags)
+    return spec, check_sizes(spec, layout, tensors)
+
+
+def examine(q: Values, cache: KVCache, layout: Layout, **options: Any) -> tuple[Spec, Sizes]:
+    """Takes decode's keywords, and makes its checks."""
+    for name in options.keys() - DEFAULTS.keys():
+        raise TypeError(f"decode has no argument {name!r}.")
+    latent, rotary = unpair("q", q)
+    call = Call(q=latent, q_rope=rotary, cache=cache, layout=layout, **DEFAULTS | options)
+    return _check(signature_of(replace(call, softmax_scale=checked_scale(call.softmax_scale))))
+
+
+def _check_scale(name: str, scale: Tensor | None) -> None:
+    if scale is not None:
+        check_scale(name, scale.item())
+
+
+def _check_block_scales(request: int, cache: KVCache, slots: Tensor, largest: dict[str, float]) -> None:
+    scales = cache._pool.format.block_scales(*stored(cache, slots))
+    limit = largest.get(cache.format, torch.finfo(torch.float32).max)
+    if len(bad := (~((scales >= 0) & (scales <= limit))).nonzero()):
+        token, block = bad[0]
+        raise ValueError(
+            f"Request {request}: slot {slots[token]} has a scale of {scales[token, block]:g}; expected 0 to "
+            f"{limit:g}. Its values were not finite or too large, or its bytes are not {cache.format!r}."
+        )
+
+
+def validate(
+    q: Values, cache: KVCache, layout: Layout, *, backend: str | None = None, **options: Any
+) -> None:
+    """Make decode's checks, then check what decode cannot: the layout, `q_indptr` and the scales in use.
+
+    Takes decode's keywords. Raises a ValueError that names the request and the value. Waits for the device.
+    """
+    spec, _ = examine(q, cache, layout, **options)
+    chosen = dispatch.choose(spec.device, spec, backend)
+    _check_scale("q_scale", options.get("q_scale"))
+    if spec.pool.format.one_scale:
+        _check_scale("The cache's scale", cache.scales)
+    # One copy of the layout spares a wait for the device at each request.
+    on_host = Layout(layout.kind, *(None if tensor is None else tensor.cpu() for tensor in layout.tensors))
+    for request in requests(unpair("q", q)[0], options.get("q_indptr"), cache, on_host):
+        for _, slots in request.chunks(CHUNK):
+            if spec.pool.format.blocks:
+                _check_block_scales(request.number, cache, slots.to(spec.device), chosen.SERVES.largest_scale)
+
+
+def explain(q: Values, cache: KVCache, layout: Layout, *, backend: str | None = None, **options: Any) -> str:
+    """Which back end and configuration `decode` would run, and why not the others. Takes its keywords."""
+    spec, sizes = examine(q, cache, layout, **options)
+    lines, chosen = [], False
+    for name, reason in dispatch.verdicts(spec.device, spec, backend):
+        if reason is None:
+            summary = dispatch.load(name).build(spec).summary(sizes)
+            lines.append(f"{name} {'could run' if chosen else 'runs'}: {summary}")
+            chosen = True
+        else:
+            lines.append(f"{name} declines: {reason}")
+    return "\n".join(lines)
+
+
+def warmup(q: Values, cache: KVCache, layout: Layout, *, backend: str | None = None, **options: Any) -> int:
+    """Compile what such a `decode` needs at any batch size and length, and `append` and `dequantize` too.
+
+    Takes decode's keywords, and reads no value. Returns the bytes of scratch memory that the call takes.
+    """
+    spec, sizes = examine(q, cache, layout, **options)
+    launcher = dispatch.choose(spec.device, spec, backend).build(spec)
+    launcher.warm_up(sizes)
+    codec = dispatch.choose(spec.device, spec.pool, backend)
+    codec.build_append(spec.pool, spec.out_dtype)
+    codec.build_gather(spec.pool, spec.out_dtype)
+    return launcher.scratch_bytes(sizes)

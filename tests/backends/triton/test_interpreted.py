@@ -1,0 +1,92 @@
+"""The kernels' logic in Triton's interpreter. `pytest --emulate --backend triton` runs every test so."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import INTERPRETED, assert_same_bits, assert_solves, every_format, ints, pair, rope_apart
+
+import mixed_mla as mla
+from mixed_mla.testing import make_problem
+
+Card = pytest.importorskip("interpreter").Card
+
+every_amd_card = pytest.mark.parametrize("arch", ["gfx950", "gfx942"])
+
+
+@every_amd_card
+@every_format
+def test_each_decoder_on_requests_that_are_split_empty_and_whole(arch, format):
+    with Card(arch).plugged_in():
+        INTERPRETED.check(make_problem(format, [330, 0, 9], score_std=30))
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("paged", {"q_len": 3, "heads": 12}),
+        ("paged", {"page_size": 3, "index_dtype": torch.int64}),
+        ("page_list", {"q_len": [5, 0, 1], "heads": 8}),
+        ("sparse", {"q_len": 2}),
+    ],
+)
+def test_layouts_and_queries(layout, options):
+    problem = make_problem("mxfp4", [130, 4, 1], layout=layout, **options)
+    with Card().plugged_in():
+        INTERPRETED.check(problem, q=pair(problem.q), cache=rope_apart(problem.cache))
+
+
+def test_a_request_with_more_partials_than_are_read_at_once():
+    with Card(sms=70).plugged_in():
+        INTERPRETED.check(make_problem("bf16", [66 * 64], heads=1))
+
+
+def test_more_requests_than_are_surveyed_at_once():
+    q_len = [int(request % 60 == 0) for request in range(301)]
+    with Card().plugged_in():
+        INTERPRETED.check(make_problem("bf16", [5 * n for n in q_len], q_len=q_len))
+
+
+def test_a_bad_page_spoils_its_request_alone():
+    problem = make_problem("fp8", [200, 70], layout="paged")
+    problem.layout.tensors[1][0, 2] = 10**6
+    with Card().plugged_in():
+        out, lse = INTERPRETED.decode(problem)
+    assert out[0].isnan().all() and lse[0].isnan().all()
+    assert_solves(problem, out, lse, but=[0])
+
+
+def test_an_mxfp4_scale_past_the_decoders_range_gives_nan():
+    problem = make_problem("mxfp4", [9, 9])
+    problem.cache.scales[3, 5] = 177
+    with Card().plugged_in():
+        out, lse = INTERPRETED.decode(problem)
+    assert out[0].isnan().all()
+    assert_solves(problem, out, lse, but=[0])
+
+
+def test_an_fp16_query_keeps_its_bits_over_mxfp4():
+    problem = make_problem("mxfp4", [70], score_std=100)
+    with Card().plugged_in():
+        INTERPRETED.check(replace(problem, q=torch.randn(1, 16, 576).half()))
+
+
+@every_format
+def test_append_and_dequantize_match_the_definition(format):
+    kv, slots = torch.randn(3, 576) * 2 ** (12 * torch.rand(3, 576) - 10), ints([5, -1, 2])
+    scale = 0.01 if format in ("fp8", "fp8_fnuz") else None
+    got, want = (mla.KVCache.empty(2, 4, format, scale=scale) for _ in range(2))
+    mla.append(want, kv, slots)
+    with Card().plugged_in():
+        mla.append(got, kv, slots, backend="triton")
+        values = mla.dequantize(got, slots, backend="triton")
+    assert_same_bits(got.data.view(torch.uint8), want.data.view(torch.uint8))
+    assert_same_bits(values, mla.dequantize(want, slots))
+
+
+def test_merge_passes_over_an_empty_part():
+    outs, lses = torch.randn(3, 2, 600), torch.randn(3, 2)
+    outs[1], lses[1] = torch.nan, -torch.inf
+    with Card().plugged_in():
+        got = mla.merge(outs, lses, backend="triton")
+    torch.testing.assert_close(got, mla.merge(outs, lses))

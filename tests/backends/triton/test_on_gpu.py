@@ -1,0 +1,41 @@
+"""What only a card can show of the Triton back end."""
+
+from dataclasses import replace
+
+import pytest
+from support import every_format, spread
+
+import mixed_mla as mla
+from mixed_mla.runtime import dispatch
+from mixed_mla.testing import make_problem
+
+
+@pytest.fixture
+def card(gpu):
+    if gpu.backend != "triton":
+        pytest.skip("tests the Triton back end")
+    yield gpu
+    dispatch.forget()
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_fnuz", "fp8_block", "mxfp4"])
+def test_the_decoders_of_other_cards_run_on_this_one(card, monkeypatch, arch, format):
+    from mixed_mla.backends.triton import launch, shapes
+
+    here = launch.jit.describe(card.device)[0]
+    if here.startswith("gfx"):
+        pytest.skip("needs an NVIDIA card")
+    monkeypatch.setattr(shapes.Shape, "decoder", shapes.Shape(arch, format).decoder)
+    monkeypatch.setattr(launch.plan, "load", launch.jit.load.__wrapped__)
+    dispatch.forget()
+    card.check(make_problem(format, [700, 0, 9], score_std=30))
+
+
+@every_format
+def test_it_takes_the_unaligned_query_that_the_hopper_back_end_declines(card, format):
+    problem = make_problem(format, [700, 9])
+    q = spread(problem.q, gap=2, start=6)
+    placed = card.put(replace(problem, q=q))
+    assert "triton runs" in mla.explain(placed.q, placed.cache, placed.layout)
+    card.check(problem, q=q)
