@@ -103,19 +103,19 @@ def decode(
         softmax_scale = checked_scale(softmax_scale)
     if (q.requires_grad or (q_rope is not None and q_rope.requires_grad)) and torch.is_grad_enabled():
         raise ValueError("q requires a gradient, and decode has none. Call it under torch.no_grad().")
-    call = Call(
-        q=q,
-        q_rope=q_rope,
-        q_indptr=q_indptr,
-        q_scale=q_scale,
-        cache=cache,
-        layout=layout,
-        softmax_scale=softmax_scale,
-        causal=causal,
-        batch_invariant=batch_invariant,
-        backend=backend,
-        return_lse=return_lse,
-        out=out,
+    call = Call(  # by position: keywords would cost a tenth of the host's time
+        q,
+        q_rope,
+        q_indptr,
+        q_scale,
+        cache,
+        layout,
+        softmax_scale,
+        causal,
+        batch_invariant,
+        backend,
+        return_lse,
+        out,
     )
     if not is_compiling():
         eager.decode(call)
@@ -127,10 +127,11 @@ def decode(
 
 
 def _write(cache: KVCache, kv: Values, slots: Tensor | None, backend: str | None) -> None:
+    latent, rotary = (kv, None) if type(kv) is Tensor else unpair("kv", kv)
     if is_compiling():
-        compiled.append(cache.format, *cache.tensors, *unpair("kv", kv), slots, backend)
+        compiled.append(cache.format, *cache.tensors, latent, rotary, slots, backend)
     else:
-        eager.append(cache, *unpair("kv", kv), slots, backend)
+        eager.append(cache, latent, rotary, slots, backend)
 
 
 def quantize(

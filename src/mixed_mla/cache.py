@@ -114,13 +114,13 @@ def _check_scales(scales: Facts | None, format: Format, data: Facts) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _describe(name: str, raw_data: Raw, raw_scales: Raw, raw_rope: Raw) -> Pool:
-    format, data = formats.FORMATS[name], Facts.required("data", raw_data)
+def _describe(format: Format, raw_data: Raw, raw_scales: Raw, raw_rope: Raw) -> Pool:
+    data = Facts.required("data", raw_data)
     scales, rope = Facts.optional("scales", raw_scales), Facts.optional("rope", raw_rope)
     if rope is None:
         _check_rows(data, format, format.token_bytes)
     elif not format.separable:
-        raise ValueError(f"rope cannot live apart in format {name!r}, which packs it into data.")
+        raise ValueError(f"rope cannot live apart in format {format.name!r}, which packs it into data.")
     else:
         _check_rows(data, format, format.token_bytes - format.rotary_bytes, " when rope is given")
         _check_rows(rope, format, format.rotary_bytes)
@@ -168,7 +168,8 @@ class KVCache:
 
     def _describe(self) -> Pool:
         data, scales, rope = self._tensors
-        return _describe(self._format, raw("data", data), raw("scales", scales), raw("rope", rope))
+        format = formats.FORMATS[self._format]
+        return _describe(format, raw("data", data), raw("scales", scales), raw("rope", rope))
 
     _pool = cached_property(_describe)
 

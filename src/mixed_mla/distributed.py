@@ -109,8 +109,8 @@ def decode(
         group: by default, the whole world.
     """
     options: dict[str, Any] = {"softmax_scale": softmax_scale, "q_indptr": q_indptr, "q_scale": q_scale}
-    spec, sizes = examine(q, cache, layout, causal=causal, return_lse=return_lse, **options)
-    _check_positions(spec, sizes.layout.batch, total_lengths, starts, interleave)
+    spec, _ = examine(q, cache, layout, causal=causal, return_lse=return_lse, **options)
+    _check_positions(spec, layout._addressing.batch, total_lengths, starts, interleave)
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError("This process is not a member of group.")

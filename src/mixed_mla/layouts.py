@@ -1,7 +1,7 @@
 """Where each request's tokens are. Index tensors are int32 or int64, on the cache's device."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ class Addressing:
     indptr: Facts | None
     indices: Facts | None
     lengths: Facts | None
-    form: tuple[Any, ...]  # what stays the same when the batch or a list grows
+    form: object  # the same for layouts that differ only in their batch, their lists' length or their strides
 
     @property
     def mode(self) -> str:
@@ -47,6 +47,12 @@ def check_indptr(indptr: Facts) -> int:
         raise indptr.wrong_shape("[batch + 1]")
     indptr.expect_at_most(indptr.shape[0], "entries")
     return indptr.shape[0] - 1
+
+
+@cache
+def _form(*facts: object) -> object:
+    """One object for equal facts, since its identity is quicker to hash."""
+    return object()
 
 
 @lru_cache(maxsize=1024)
@@ -71,7 +77,7 @@ def _describe(kind: str, *tensors: Raw) -> Addressing:
     per_query = given[0].shape[:-1] if kind == "sparse" else None
     if lengths and lengths.shape not in ((batch,), per_query):
         raise lengths.wrong_shape(f"({batch},), one for each request of {given[0].name}")
-    form = kind, given[0].device, indices and (indices.dtype, indices.shape[1:-1])
+    form = _form(kind, given[0].device, indices and (indices.dtype, indices.shape[1:-1]))
     return Addressing(kind, batch, indptr, indices, lengths, form)
 
 

@@ -255,6 +255,18 @@ def test_a_slot_that_a_sparse_list_repeats_counts_each_time(target):
     target.check(sparse_problem("bf16", ints([[5, 9, 5, 5]])))
 
 
+def test_a_layout_shows_the_tensors_that_it_was_given():
+    indptr, table, pages, lengths = ints([0, 1]), ints([[0]]), ints([0]), ints([1])
+    for kind, given in (
+        (mla.Ragged, {"indptr": indptr, "lengths": None}),
+        (mla.Paged, {"table": table, "lengths": lengths}),
+        (mla.PageList, {"indptr": indptr, "pages": pages, "last_page_lengths": lengths, "lengths": None}),
+        (mla.PageList, {"indptr": indptr, "pages": pages, "last_page_lengths": None, "lengths": lengths}),
+        (mla.Sparse, {"indices": table, "lengths": lengths}),
+    ):
+        assert all(getattr(kind(**given), name) is tensor for name, tensor in given.items())
+
+
 @every_layout
 def test_a_layouts_values_are_read_at_each_call(target, layout):
     first, second = (make_problem("bf16", n, layout=layout, page_size=8) for n in ([96, 8], [8, 96]))

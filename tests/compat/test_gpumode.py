@@ -1,6 +1,5 @@
 """The leaderboard's entry point."""
 
-
 import pytest
 import torch
 from leaderboard import task

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,6 +105,14 @@ def test_a_copy_gives_the_same_bits_and_shares_nothing(model, format):
     model(ids_for(model)[:, -5:], past_key_values=cache)
     want = go_on(model, fill(model))
     assert all(torch.equal(go_on(model, each), want) for each in copies)
+
+
+def test_the_layers_that_the_first_release_saved_open():
+    saved = torch.load(Path(__file__).with_name("layers_version_1.pt"), weights_only=False)
+    for format, bound in ("bf16", 4e-3), ("fp8", 0.04), ("fp8_block", 0.04), ("mxfp4", 0.15):
+        layer = saved["layers"][format]
+        assert (layer.format.name, layer.get_seq_length()) == (format, 1)
+        assert relative_error(layer.keys[..., :32], saved["keys"]) < bound
 
 
 def test_a_layer_that_was_saved_with_one_fp8_scale_opens(model):

@@ -134,13 +134,3 @@ def test_after_warmup_no_batch_size_or_length_needs_another_kernel(target, kerne
     tokens = mla.dequantize(placed.cache, slots, backend=target.backend)
     mla.append(placed.cache, tokens, slots, backend=target.backend)
     assert kernels_loaded() == warm > 0
-
-
-def test_a_kept_launcher_serves_other_tensors_of_the_same_shapes(target):
-    first, second = (make_problem("mxfp4", [70, 9], layout="paged", seed=seed) for seed in (1, 2))
-    placed = target.put([first, second])
-    assert_solves(first, placed[0].decode(backend=target.backend))
-    misses = dispatch.prepare.cache_info().misses
-    out = placed[1].decode(softmax_scale=0.3, backend=target.backend)
-    assert_solves(replace(second, softmax_scale=0.3), out)
-    assert dispatch.prepare.cache_info().misses == misses

@@ -1,7 +1,7 @@
 """What the runtime and a back end tell each other.
 
 A `Call` is a decode's arguments. Its `Spec` is what stays the same from step to step in an engine, and a back
-end builds one `Launcher` for it. Its `Sizes` are what changes, and binding those to a launcher is cheap.
+end builds one `Launcher` for it. Its `Sizes` follow the batch, and binding those to a launcher is cheap.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from torch import Tensor
 from ..cache import KVCache, Pool
 from ..data.facts import Facts, either
 from ..formats import Format, Widths
-from ..layouts import Addressing, Layout
+from ..layouts import Layout
 
 
 @dataclass(slots=True)
@@ -73,9 +73,8 @@ RowStrides = tuple[int, int, int]  # bytes from request to request, query to que
 
 
 class Sizes(NamedTuple):
-    """The rest of a call's checked facts."""
+    """The rest of a call's checked facts, but for its layout's, which a launch finds in the `Call`."""
 
-    layout: Addressing
     requests: int  # under Sparse, each query is one. An empty call is planned as one, and never launched
     queries: int  # in all requests together
     q: RowStrides
@@ -89,7 +88,7 @@ Launch = Callable[[Call], None]
 
 class Launcher(Protocol):
     def bind(self, sizes: Sizes) -> Launch:
-        """It runs at each new batch size and table width, so it must cost microseconds."""
+        """It runs at each new batch size, so it must cost microseconds."""
 
     def scratch_bytes(self, sizes: Sizes) -> int:
         """Device memory that a call takes beside its results."""

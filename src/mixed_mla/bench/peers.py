@@ -7,12 +7,13 @@ import importlib
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ..formats import FORMATS, LATENT, ROTARY, WIDTH
+from ..layouts import Sparse
 from ..testing import TOLERANCE, Problem
 from .cases import Case
 
@@ -84,7 +85,7 @@ def _flash_mla_sparse(module: Any, problem: Problem) -> Callable[[], Tensor]:
         problem.softmax_scale,
     )
     return lambda: module.flash_mla_with_kvcache(
-        *arguments, is_fp8_kvcache=True, indices=problem.layout.tensors[1]
+        *arguments, is_fp8_kvcache=True, indices=cast(Sparse, problem.layout).indices
     )[0]
 
 

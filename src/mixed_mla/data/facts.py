@@ -25,6 +25,14 @@ def raw(name: str, tensor: torch.Tensor | None) -> Raw:
         raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor.") from None
 
 
+def extent_of(tensor: Raw) -> int:
+    """Bytes from the first element to past the last."""
+    if tensor is None or 0 in tensor[0]:
+        return 0
+    shape, strides, dtype = tensor[:3]
+    return (sum(map(mul, shape, strides)) - sum(strides) + 1) * dtype.itemsize
+
+
 def either(choices: Collection[object]) -> str:
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
@@ -68,11 +76,6 @@ class Facts(NamedTuple):
     def aligned(self) -> bool:
         """Whether every row starts on an ALIGNMENT boundary."""
         return 0 in self.shape or math.gcd(ALIGNMENT, self.skew, *self.strides[:-1]) == ALIGNMENT
-
-    @property
-    def form(self) -> tuple[Any, ...]:
-        """What stays the same when the first axis grows or the outer strides change."""
-        return self.shape[1:], 0 in self.shape, self.strides[-1:], self.dtype, self.device, self.aligned
 
     @property
     def extent(self) -> int:
@@ -121,8 +124,8 @@ class Facts(NamedTuple):
 def overlap(tensors: Sequence[torch.Tensor | None], extents: Sequence[int]) -> bool:
     """Whether the first tensor's range of addresses meets another's. One that is None has an extent of 0."""
     begin = tensors[0].data_ptr()  # type: ignore[union-attr]
-    for tensor, extent in zip(tensors[1:], extents[1:]):  # noqa: B905
-        if extent and -extents[0] < begin - tensor.data_ptr() < extent:  # type: ignore[union-attr]
+    for i in range(1, len(tensors)):
+        if extents[i] and -extents[0] < begin - tensors[i].data_ptr() < extents[i]:  # type: ignore[union-attr]
             return extents[0] > 0
     return False
 

@@ -1,24 +1,25 @@
-"""The checks of a decode call. `check_spec` runs once for each form of call, `check_sizes` at each size."""
+"""The checks of a decode call. All run once for each form of call, and a few at each new batch size."""
 
 import math
 import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.contract import RowStrides, Sizes, Spec
+from ..backends.contract import Call, RowStrides, Sizes, Spec
 from ..cache import Pool, addressable
-from ..data.facts import Facts
+from ..data.facts import MAX_COUNT, Facts
 from ..formats import Format, Widths
 from ..layouts import Addressing, check_indptr
-from .signature import FLAGS
+from .signature import FLAGS, TENSORS, Signature, facts_of
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8_QUERIES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 LARGEST_SCALE = 3e38  # of the softmax: kernels take it as a float32
 
 Values = Tensor | tuple[Tensor, Tensor] | list[Tensor]  # as wide as a token, or a (latent, rotary) pair
-Tensors = dict[str, Facts]  # see signature.Given
+Q, Q_ROPE, Q_INDPTR, OUT = map(TENSORS.index, ("q", "q_rope", "q_indptr", "out"))
 
 
 def unpair(name: str, values: Values) -> tuple[Tensor, Tensor | None]:
@@ -66,6 +67,7 @@ def _check_query(q: Facts, q_rope: Facts | None, q_scale: Facts | None, pool: Po
         width = pool.widths.total
         raise q.wrong_shape(f"[batch, heads, {width}] or [batch, q_len, heads, {width}], with a head or more")
     check_width(q, q_rope, pool.widths)
+    q.expect_at_most(math.prod(q.shape[:-1]), "rows")
     q.expect_beside(pool.data._replace(name="cache"))
     q.expect_dtype(pool.format.queries + FP8_QUERIES, f" with a cache in format {pool.format.name!r}")
     if (q.dtype in FP8_QUERIES) != (q_scale is not None):
@@ -73,12 +75,8 @@ def _check_query(q: Facts, q_rope: Facts | None, q_scale: Facts | None, pool: Po
     if q_scale:
         q_scale.expect_dtype([torch.float32])
         q_scale.expect_beside(q)
-
-
-def _check_batch(q: Facts, q_indptr: Facts | None, layout: Addressing) -> None:
-    name, batch = ("q_indptr", check_indptr(q_indptr)) if q_indptr else ("q", q.shape[0])
-    if batch != layout.batch:
-        raise ValueError(f"{name} has a batch of {batch} requests, but layout has {layout.batch}.")
+        if q_scale.shape not in ((), (1,)):
+            raise q_scale.wrong_shape("() or (1,)")
 
 
 def _check_requests(q: Facts, q_indptr: Facts | None, layout: Addressing, pool: Pool) -> None:
@@ -91,16 +89,20 @@ def _check_requests(q: Facts, q_indptr: Facts | None, layout: Addressing, pool: 
         if q.ndim != 3:
             raise q.wrong_shape(f"[tokens, heads, {pool.widths.total}] with q_indptr")
         q_indptr.expect_beside(q)
-    _check_batch(q, q_indptr, layout)
+    name, batch = ("q_indptr", check_indptr(q_indptr)) if q_indptr else ("q", q.shape[0])
+    if batch != layout.batch:
+        raise ValueError(f"{name} has a batch of {batch} requests, but layout has {layout.batch}.")
     if layout.kind == "sparse" and layout.indices:
         q_len = q.shape[1] if q.ndim == 4 else 1
         if math.prod(layout.indices.shape[1:-1]) != q_len:
             raise layout.indices.wrong_shape(f"({q.shape[0]}, {q_len}, k), a list for each query in q")
 
 
-def check_spec(pool: Pool, layout: Addressing, tensors: Tensors, flags: tuple[bool, ...]) -> Spec:
-    """Its verdict must follow from the pool, the flags and the forms of the rest."""
-    for name, flag in zip(FLAGS, flags, strict=True):
+def check(call: Call, signature: Signature) -> Spec:
+    """Every check. One that the first axis or an outer stride can fail must stand in `sizes_of` too."""
+    pool, layout, tensors = call.cache._pool, call.layout._addressing, facts_of(signature)
+    flags = {name: getattr(call, name) for name in FLAGS}
+    for name, flag in flags.items():
         if flag not in (True, False):
             raise TypeError(f"{name} is {flag!r}; expected True or False.")
     q, q_rope, q_indptr, out = tensors["q"], *map(tensors.get, ("q_rope", "q_indptr", "out"))
@@ -112,7 +114,8 @@ def check_spec(pool: Pool, layout: Addressing, tensors: Tensors, flags: tuple[bo
         out.expect_dtype([out_dtype])
         out.expect_beside(q)
         out.expect_dense_rows()
-    options = {*tensors, *(name for name, flag in zip(FLAGS, flags, strict=True) if flag)} - {"q", "out"}
+        out.expect_writable()
+    options = {*tensors, *(name for name, flag in flags.items() if flag)} - {"q", "out"}
     return Spec(
         pool=pool,
         kind=layout.kind,
@@ -127,31 +130,37 @@ def check_spec(pool: Pool, layout: Addressing, tensors: Tensors, flags: tuple[bo
     )
 
 
-def _row_strides(strides: tuple[int, ...], packed: bool) -> RowStrides:
+def _row_strides(tensor: tuple[Any, ...], packed: bool) -> RowStrides:
+    strides, size = tensor[1], tensor[2].itemsize
+    outer, head = strides[0] * size, strides[-2] * size
     if len(strides) == 4:
-        return strides[0], strides[1], strides[2]
-    return (0, strides[0], strides[1]) if packed else (strides[0], 0, strides[1])
+        return outer, strides[1] * size, head
+    return (0, outer, head) if packed else (outer, 0, head)
 
 
-def check_sizes(spec: Spec, layout: Addressing, tensors: Tensors) -> Sizes:
-    """For a call whose forms have passed. An engine's every step comes through here, so keep it short."""
-    q, q_indptr = tensors["q"], tensors.get("q_indptr")
-    packed, batch = q_indptr is not None, q.shape[0]
-    queries = batch if packed else batch * spec.q_len
-    q.expect_at_most(queries * spec.heads, "rows")
-    _check_batch(q, q_indptr, layout)
-    q_strides = rope_strides = _row_strides(q.strides, packed)
-    if q_rope := tensors.get("q_rope"):
-        q_rope.expect_shape((batch, *q_rope.shape[1:]))
-        rope_strides = _row_strides(q_rope.strides, packed)
-    if (q_scale := tensors.get("q_scale")) and q_scale.shape not in ((), (1,)):
-        raise q_scale.wrong_shape("() or (1,)")
-    if out := tensors.get("out"):
-        out.expect_shape((batch, *out.shape[1:]))
-        out.expect_writable()
-        out_strides = _row_strides(out.strides, packed)
-    else:
-        row = spec.pool.widths.latent * spec.out_dtype.itemsize
-        out_strides = row * spec.heads * spec.q_len, row * spec.heads, row
-    requests = (queries if spec.mode == "slots" else layout.batch) or 1
-    return Sizes(layout, requests, queries, q_strides, rope_strides, out_strides, q_indptr)
+def sizes_of(call: Call, signature: Signature, spec: Spec) -> Sizes:
+    """For a call whose form has passed `check`. Each new batch size comes through here, so keep it short."""
+    raws: Any = signature[1]
+    q, q_rope, out, packed = raws[Q], raws[Q_ROPE], raws[OUT], raws[Q_INDPTR] is not None
+    first, batch, q_indptr = (
+        q[0][0],
+        call.layout._addressing.batch,
+        Facts.optional("q_indptr", raws[Q_INDPTR]),
+    )
+    queries = first if packed else first * spec.q_len
+    if (
+        batch != (q_indptr.shape[0] - 1 if q_indptr else first)
+        or queries * spec.heads > MAX_COUNT
+        or (q_rope and q_rope[0][0] != first)
+        or (out and (out[0][0] != first or not call.out.is_contiguous()))  # type: ignore[union-attr]
+    ):
+        check(call, signature)
+    q_strides, row = _row_strides(q, packed), spec.pool.widths.latent * spec.out_dtype.itemsize
+    return Sizes(
+        (queries if spec.mode == "slots" else batch) or 1,
+        queries,
+        q_strides,
+        _row_strides(q_rope, packed) if q_rope else q_strides,
+        _row_strides(out, packed) if out else (row * spec.heads * spec.q_len, row * spec.heads, row),
+        q_indptr,
+    )

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ..backends.contract import Backend, Call, Launch, Launcher, Spec
 from ..cache import Pool
-from ..data.facts import either
+from ..data.facts import either, extent_of
 from ..data.torch_private import tensor_maker
-from .checks import check_sizes, check_spec
-from .signature import Signature, given_of
+from .checks import OUT, Q_ROPE, Q, check, sizes_of
+from .signature import Signature, form_of
 
 BACKENDS = ("hopper", "triton", "cpu")  # in order of preference
-MOST_KEPT = 1024  # launchers. An engine has a few for each shape of cache
+MOST_KEPT = 8192  # on a shelf: enough for a few forms of call at each batch size
 
 
 def load(name: str) -> Backend:
@@ -55,15 +55,18 @@ def gpu_of(device: torch.device) -> int | None:
     return device.index if device.type == "cuda" else None
 
 
-_kept: dict[tuple[Any, ...], Any] = {}
-find_kept = _kept.get
+class Shelf(dict[Any, Any]):
+    """What is kept for later calls. It is emptied when it is full, which an engine never makes it."""
+
+    def keep(self, key: Any, value: Any) -> Any:
+        if len(self) >= MOST_KEPT:
+            self.clear()
+        self[key] = value
+        return value
 
 
-def keep(form: tuple[Any, ...], launcher: Any) -> Any:
-    if len(_kept) >= MOST_KEPT:
-        _kept.clear()
-    _kept[form] = launcher
-    return launcher
+launchers = Shelf()  # by the form of a call
+bound = Shelf()  # `Prepared`, by signature
 
 
 class _Kept(NamedTuple):
@@ -87,9 +90,10 @@ def _build(spec: Spec, rows: tuple[int, ...], name: str | None) -> _Kept:
 class Prepared(NamedTuple):
     """The functions work on the current device, which must be `gpu`."""
 
+    batch: int  # that the layout must have
     launch: Launch
     new_out: Callable[[], Tensor]
-    new_lse: Callable[[], Tensor]
+    new_lse: Callable[[], Tensor] | None
     gpu: int | None
     extents: tuple[int, ...]  # where `out` is given: its own, q's, q_rope's and the cache's
 
@@ -98,31 +102,31 @@ def _nothing(call: Call) -> None:
     """The launch of a call that has no queries."""
 
 
-@lru_cache(maxsize=4096)
-def prepare(signature: Signature) -> Prepared:
-    """A model's layers share one of these in each step. A new size costs only `check_sizes` and `bind`."""
-    pool, layout, raws, flags, name = signature
-    tensors, form = given_of(raws)
-    form = pool, layout.form, form, flags, name
-    if (kept := find_kept(form)) is None:
-        kept = keep(form, _build(check_spec(pool, layout, tensors, flags), tensors["q"].shape[1:-1], name))
+def prepare(call: Call, signature: Signature) -> Prepared:
+    """For a signature that is new, as at each new batch size, or a layout whose batch does not match it."""
+    fixed, raws = signature
+    form = fixed, *[own and form_of(own) for own in raws]
+    if (kept := launchers.get(form)) is None:
+        kept = launchers.keep(form, _build(check(call, signature), tuple(call.q.shape[1:-1]), call.backend))
     spec, launcher, gpu, make, rows, lse_strides, out_strides = kept
-    sizes = check_sizes(spec, layout, tensors)
-    q, extents = tensors["q"], cast(tuple[int, ...], ())
-    if out := tensors.get("out"):
-        extents = out.extent, q.extent, tensors["q_rope"].extent if "q_rope" in tensors else 0, *pool.extents
-    rows = q.shape[0], *rows
-    return Prepared(
-        launcher.bind(sizes) if sizes.queries and layout.batch else _nothing,
-        partial(make, (*rows, pool.widths.latent), out_strides, spec.out_dtype),
-        partial(make, rows, lse_strides, torch.float32),
+    sizes, batch = sizes_of(call, signature, spec), call.layout._addressing.batch
+    extents: tuple[int, ...] = ()
+    if call.out is not None:
+        extents = *map(extent_of, (raws[OUT], raws[Q], raws[Q_ROPE])), *spec.pool.extents
+    rows = raws[Q][0][0], *rows  # type: ignore[index]
+    prepared = Prepared(
+        batch,
+        launcher.bind(sizes) if sizes.queries and batch else _nothing,
+        partial(make, (*rows, spec.pool.widths.latent), out_strides, spec.out_dtype),
+        partial(make, rows, lse_strides, torch.float32) if call.return_lse else None,
         gpu,
         extents,
     )
+    return bound.keep(signature, prepared)
 
 
 def forget() -> None:
     """Drops every choice and launcher, after a change to a back end."""
-    _kept.clear()
     choose.cache_clear()
-    prepare.cache_clear()
+    launchers.clear()
+    bound.clear()

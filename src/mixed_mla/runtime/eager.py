@@ -1,13 +1,13 @@
 """The eager bodies of the public functions. `ops` wraps the same ones for torch.compile."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..backends.contract import Call, Transfer
+from ..backends.contract import Call
 from ..cache import KVCache, Pool, addressable, pool_of
 from ..data.facts import INDEX_DTYPES, MAX_COUNT, Facts, overlap
 from ..data.torch_private import current_device
@@ -16,28 +16,35 @@ from .checks import FLOATS, LARGEST_SCALE, check_width, checked_scale
 from .signature import signature_of
 
 
-def _on(gpu: int | None) -> AbstractContextManager[object]:
-    return nullcontext() if gpu is None or gpu == current_device() else torch.cuda.device(gpu)
+def _on(gpu: int | None, launch: Callable[..., None], *arguments: object) -> None:
+    if gpu is None or gpu == current_device():
+        return launch(*arguments)
+    with torch.cuda.device(gpu):
+        return launch(*arguments)
 
 
 def decode(call: Call) -> None:
     """Leaves the results in `call.out` and `call.lse`."""
     if not -LARGEST_SCALE < call.softmax_scale < LARGEST_SCALE:
         checked_scale(call.softmax_scale)
-    launch, new_out, new_lse, gpu, extents = dispatch.prepare(signature_of(call))
+    prepared = dispatch.bound.get(signature := signature_of(call))
+    if prepared is None or prepared[0] != call.layout._addressing.batch:
+        prepared = dispatch.prepare(call, signature)
+    _, launch, new_out, new_lse, gpu, extents = prepared
     if gpu is not None and gpu != current_device():
         with torch.cuda.device(gpu):
-            return decode(call)
+            decode(call)
+        return
     if (out := call.out) is None:
         call.out = new_out()
     elif overlap((out, call.q, call.q_rope, *call.cache.tensors), extents):
         decode(staged := replace(call, out=(copy := out.clone())))
         out.copy_(copy)
         call.lse = staged.lse
-        return None
-    if call.return_lse:
+        return
+    if new_lse:
         call.lse = new_lse()
-    return launch(call)
+    launch(call)
 
 
 def _check_slots(slots: Tensor, pool: Pool) -> Facts:
@@ -70,12 +77,12 @@ def _in_pages(cache: KVCache) -> KVCache:
     return KVCache(data.reshape(-1, data.shape[-1]), cache.format, scales=scales, rope=rope)
 
 
-def _rows(values: Tensor, cache: KVCache) -> Tensor:
-    """`[tokens, width]`, which writing to the cache leaves as it is."""
-    if values.ndim != 2:
-        values = values.reshape(-1, values.shape[-1])
-    tokens, width = values.shape
-    extent = ((tokens - 1) * values.stride(0) + width) * values.itemsize
+def _rows(values: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], cache: KVCache) -> Tensor:
+    """As `[tokens, width]`, which writing to the cache leaves as it is."""
+    if len(shape) != 2:
+        values = values.reshape(-1, shape[-1])
+        shape, strides = values.shape, values.stride()
+    extent = ((shape[0] - 1) * strides[0] + shape[1]) * values.dtype.itemsize
     return values.clone() if overlap((values, *cache.tensors), (extent, *cache._pool.extents)) else values
 
 
@@ -83,31 +90,29 @@ def append(
     cache: KVCache, kv: Tensor, kv_rope: Tensor | None, slots: Tensor | None, backend: str | None
 ) -> None:
     """Without `slots`, `cache` is fresh and gets a token in every slot."""
-    pool, shape = pool_of(cache), tuple(kv.shape)
-    leading = shape[:-1]
-    # A call of a form that has passed, whose leading axes agree, would pass too.
-    form: tuple[object, ...] = pool, backend, shape[-1:], kv.stride()[-1:], kv.dtype, kv.device
-    agree = isinstance(slots, Tensor) and slots.shape == leading and 0 < slots.numel() <= MAX_COUNT
-    if agree and slots is not None:
-        form += slots.dtype, slots.device
+    pool, shape, strides = pool_of(cache), kv.shape, kv.stride()
+    # A call passes the checks if one of its form has, and its leading axes agree.
+    form: tuple[object, ...] | None = None
+    if isinstance(slots, Tensor) and shape and slots.shape == shape[:-1] and 0 < slots.numel() <= MAX_COUNT:
+        form = pool, backend, shape[-1], strides[-1], kv.dtype, kv.device, slots.dtype, slots.device
     if kv_rope is not None:
-        shape = tuple(kv_rope.shape)
-        form += shape[-1:], kv_rope.stride()[-1:], kv_rope.dtype, kv_rope.device
-        agree = agree and shape[:-1] == leading
-    if not agree or (kept := dispatch.find_kept(form)) is None:
+        rope_shape, rope_strides = kv_rope.shape, kv_rope.stride()
+        agrees = form and rope_shape and rope_shape[:-1] == slots.shape  # type: ignore[union-attr]
+        form = (form, rope_shape[-1], rope_strides[-1], kv_rope.dtype, kv_rope.device) if agrees else None
+    if (kept := dispatch.launchers.get(form)) is None:
         _check_append(pool, kv, kv_rope, slots)
         cache = _in_pages(cache)
         chosen = dispatch.choose(kv.device, cache._pool, backend)
         if not kv.numel():
             return
         kept = chosen.build_append(cache._pool, kv.dtype), dispatch.gpu_of(kv.device)
-        if agree:
-            dispatch.keep(form, kept)
-    write: Transfer = kept[0]
-    if slots is not None and len(leading) != 1:
+        if form:
+            dispatch.launchers.keep(form, kept)
+    write, gpu = kept
+    if slots is not None and len(shape) != 2:
         slots = slots.reshape(-1)
-    with _on(kept[1]):
-        write(cache, _rows(kv, cache), None if kv_rope is None else _rows(kv_rope, cache), slots)
+    rotary = None if kv_rope is None else _rows(kv_rope, rope_shape, rope_strides, cache)
+    _on(gpu, write, cache, _rows(kv, shape, strides, cache), rotary, slots)
 
 
 def dequantize(cache: KVCache, slots: Tensor | None, dtype: torch.dtype, backend: str | None) -> Tensor:
@@ -119,9 +124,11 @@ def dequantize(cache: KVCache, slots: Tensor | None, dtype: torch.dtype, backend
     out = torch.empty((*leading, width), dtype=dtype, device=device)
     if out.numel():
         form = cache._pool, chosen, dtype
-        read = dispatch.find_kept(form) or dispatch.keep(form, chosen.build_gather(cache._pool, dtype))
-        with _on(dispatch.gpu_of(device)):
-            read(cache, out.view(-1, width), None, None if slots is None else slots.reshape(-1))
+        read = dispatch.launchers.get(form) or dispatch.launchers.keep(
+            form, chosen.build_gather(cache._pool, dtype)
+        )
+        slots = None if slots is None else slots.reshape(-1)
+        _on(dispatch.gpu_of(device), read, cache, out.view(-1, width), None, slots)
     return out
 
 
@@ -140,6 +147,5 @@ def merge(outs: Tensor, lses: Tensor, backend: str | None) -> tuple[Tensor, Tens
     out, lse = outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])
     if rows:
         outs, lses = outs.contiguous().view(parts, rows, width), lses.contiguous().view(parts, rows)
-        with _on(dispatch.gpu_of(outs.device)):
-            chosen.merge(outs, lses, out.view(rows, width), lse.view(rows))
+        _on(dispatch.gpu_of(outs.device), chosen.merge, outs, lses, out.view(rows, width), lse.view(rows))
     return out, lse

@@ -1,7 +1,5 @@
 """The public functions that look at a decode call without making it."""
 
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,21 +10,13 @@ from ..cache import KVCache, check_scale
 from ..data.host import requests, stored
 from ..layouts import Layout
 from . import dispatch
-from .checks import Values, check_sizes, check_spec, checked_scale, unpair
-from .signature import FLAGS, TENSORS, Signature, given_of, signature_of
+from .checks import Values, check, checked_scale, sizes_of, unpair
+from .signature import FLAGS, TENSORS, signature_of
 
 CHUNK = 1 << 16  # tokens that `validate` checks at once
 # Of decode's keywords. It has none for softmax_scale, which is no part of a spec.
 DEFAULTS: dict[str, Any] = dict.fromkeys(set(TENSORS) - {"q", "q_rope"}) | dict.fromkeys(FLAGS, False)
 DEFAULTS |= {"causal": True, "softmax_scale": 1.0, "backend": None}
-
-
-@lru_cache(maxsize=1024)
-def _check(signature: Signature) -> tuple[Spec, Sizes]:
-    pool, layout, raws, flags, _ = signature
-    tensors = given_of(raws).tensors
-    spec = check_spec(pool, layout, tensors, flags)
-    return spec, check_sizes(spec, layout, tensors)
 
 
 def examine(q: Values, cache: KVCache, layout: Layout, **options: Any) -> tuple[Spec, Sizes]:
@@ -35,7 +25,9 @@ def examine(q: Values, cache: KVCache, layout: Layout, **options: Any) -> tuple[
         raise TypeError(f"decode has no argument {name!r}.")
     latent, rotary = unpair("q", q)
     call = Call(q=latent, q_rope=rotary, cache=cache, layout=layout, **DEFAULTS | options)
-    return _check(signature_of(replace(call, softmax_scale=checked_scale(call.softmax_scale))))
+    checked_scale(call.softmax_scale)
+    spec = check(call, signature := signature_of(call))
+    return spec, sizes_of(call, signature, spec)
 
 
 def _check_scale(name: str, scale: Tensor | None) -> None:

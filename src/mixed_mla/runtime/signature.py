@@ -1,48 +1,54 @@
 """All that the host knows of a decode call without reading the device, as keys that are quick to make."""
 
+import math
+from collections.abc import Callable
 from dataclasses import fields
-from functools import lru_cache
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from ..backends.contract import Call
-from ..cache import Pool, pool_of
-from ..data.facts import Facts, Raw, raw
-from ..layouts import Addressing, addressing_of
+from ..cache import pool_of
+from ..data.facts import ALIGNMENT, Facts, Raw, raw
+from ..layouts import addressing_of
 
 TENSORS = tuple(x.name for x in fields(Call) if x.type in (Tensor, Tensor | None) and x.name != "lse")
 FLAGS = tuple(x.name for x in fields(Call) if x.type is bool)
-LABELS = tuple({"q_rope": "q's rotary part"}.get(name, name) for name in TENSORS)  # as errors call them
+LABELS = {name: name for name in TENSORS} | {"q_rope": "q's rotary part"}  # as errors call them
 
-_tensors_of, _flags_of = attrgetter(*TENSORS), attrgetter(*FLAGS)
+# The cache's pool, the layout's form, FLAGS and the back end's name; then the `Raw` of each of TENSORS.
+Signature = tuple[tuple[Any, ...], tuple[Raw, ...]]
 
-# The cache, the layout, TENSORS, FLAGS and the back end's name.
-Signature = tuple[Pool, Addressing, tuple[Raw, ...], tuple[bool, ...], str | None]
+# Written out from the fields of `Call`, so that no option can be left out. A loop would cost 2 µs more.
+_read: Callable[[Call], Signature] = eval(
+    "lambda call: ((call.cache._pool, call.layout._addressing.form, {}, call.backend), ({},))".format(
+        ", ".join(f"call.{name}" for name in FLAGS),
+        ", ".join(f"None if call.{x} is None else raw({label!r}, call.{x})" for x, label in LABELS.items()),
+    ),
+    {"raw": raw},
+)
 
 
 def signature_of(call: Call) -> Signature:
+    """Calls of one signature differ only in their values, and in the sizes and strides of their layouts."""
     try:
-        pool, addressing = call.cache._pool, call.layout._addressing
+        return _read(call)
     except AttributeError:  # these say what is wrong
-        pool, addressing = pool_of(call.cache), addressing_of(call.layout)
-    raws = [None if x is None else raw(label, x) for label, x in zip(LABELS, _tensors_of(call))]  # noqa: B905
-    return pool, addressing, tuple(raws), _flags_of(call), call.backend
+        pool_of(call.cache), addressing_of(call.layout)
+        raise
 
 
-class Given(NamedTuple):
-    """The tensors of a call that were not left out."""
+def form_of(tensor: tuple[Any, ...]) -> Any:
+    """What stays the same when a tensor's first axis grows, or its outer strides change but stay aligned."""
+    shape, strides, dtype, device, skew = tensor
+    if not strides:
+        return tensor
+    aligned = not (skew or math.gcd(*strides[:-1]) * dtype.itemsize % ALIGNMENT)
+    first, *rest = shape
+    return *rest, first if first < 2 else 2, dtype, device, strides[-1] if aligned else (strides, skew)
 
-    tensors: dict[str, Facts]  # by their names in `Call`
-    form: tuple[Any, ...]
 
-
-@lru_cache(maxsize=4096)
-def given_of(raws: tuple[Raw, ...]) -> Given:
-    tensors, form = {}, []
-    for name, label, own in zip(TENSORS, LABELS, raws):  # noqa: B905
-        if own is not None:
-            tensors[name] = facts = Facts.required(label, own)
-            form.append((name, facts.form))
-    return Given(tensors, tuple(form))
+def facts_of(signature: Signature) -> dict[str, Facts]:
+    """Of the tensors that were given, by their names in `Call`."""
+    given = zip(LABELS.items(), signature[1], strict=True)
+    return {name: Facts.required(label, own) for (name, label), own in given if own is not None}

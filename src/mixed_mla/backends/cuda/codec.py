@@ -48,10 +48,13 @@ def merge_variant(arch: str) -> Variant:
     return Variant(SOURCES, "merge", arch, (("THREADS", THREADS),))
 
 
-def _aligned(values: Tensor) -> Tensor:
-    if (values.data_ptr() | values.stride(0) * values.itemsize) % ALIGNMENT:
-        return values.clone(memory_format=torch.contiguous_format)
-    return values
+def _aligned(values: Tensor, size: int) -> tuple[Tensor, int, int]:
+    """The rows, or a copy of them whose rows are aligned, with the address and the stride in bytes."""
+    address, stride = values.data_ptr(), values.stride()[0] * size
+    if (address | stride) % ALIGNMENT:
+        values = values.new_empty(values.shape).copy_(values)
+        return values, values.data_ptr(), values.shape[1] * size
+    return values, address, stride
 
 
 def build(name: str, pool: Pool, dtype: torch.dtype) -> Transfer:
@@ -62,23 +65,26 @@ def build(name: str, pool: Pool, dtype: torch.dtype) -> Transfer:
     gpu, rotary_offset = device.index, pool.widths.latent * size
 
     def transfer(cache: KVCache, latent: Tensor, rotary: Tensor | None, slots: Tensor | None) -> None:
-        latent, tokens = _aligned(latent), latent.shape[0]
-        rotary, offset = (latent, rotary_offset) if rotary is None else (_aligned(rotary), 0)
+        (latent, latent_at, latent_stride), tokens = _aligned(latent, size), latent.shape[0]
+        rotary_at, rotary_stride = latent_at + rotary_offset, latent_stride
+        if rotary is not None:
+            rotary, rotary_at, rotary_stride = _aligned(rotary, size)
+        slot_bytes = 0 if slots is None else slots.dtype.itemsize
         data, rope, scales = cache_addresses(cache)
         argument = CODEC.pack(
             data=data,
             rope=rope,
             scales=scales,
             slots=0 if slots is None else slots.data_ptr(),
-            latent=latent.data_ptr(),
-            rotary=rotary.data_ptr() + offset,
-            slot_stride=0 if slots is None else slots.stride(0) * slots.itemsize,
-            latent_stride=latent.stride(0) * size,
-            rotary_stride=rotary.stride(0) * size,
+            latent=latent_at,
+            rotary=rotary_at,
+            slot_stride=0 if slots is None else slots.stride()[0] * slot_bytes,
+            latent_stride=latent_stride,
+            rotary_stride=rotary_stride,
             strides=strides,
             tokens=tokens,
             slot_count=pool.slots,
-            wide_slots=slots is not None and slots.itemsize == 8,
+            wide_slots=slot_bytes == 8,
             type=type,
         )
         kernel.launch(-(-tokens // TOKENS_PER_BLOCK), torch_private.current_stream(gpu), argument)

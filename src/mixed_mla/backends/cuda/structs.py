@@ -16,26 +16,24 @@ CODES = {"int": "i", "u32": "I", "i64": "q", "float": "f", "Type": "i", "*": "Q"
 
 
 class Struct(NamedTuple):
-    offsets: dict[str, int]  # of each field; a base goes by its type's name
+    fields: dict[str, tuple[str, int]]  # each one's type and offset. A base goes by its type's name
     size: int
     alignment: int
     pack: Callable[..., bytes]  # takes each field by name, and one that is a struct as bytes
 
 
-def _lay_out(fields: list[tuple[str, str]], known: Callable[[str], Struct]) -> Struct:
-    codes, offsets, end, widest = "=", {}, 0, 1
-    for kind, name in fields:
+def _lay_out(declared: list[tuple[str, str]], known: Callable[[str], Struct]) -> Struct:
+    codes, fields, widest = "=", {}, 1
+    for kind, name in declared:
         code = CODES.get(kind) or f"{known(kind).size}s"
         alignment = struct.calcsize(code) if kind in CODES else known(kind).alignment
-        offsets[name] = end + -end % alignment
-        codes += f"{offsets[name] - end}x{code}"
-        end, widest = struct.calcsize(codes), max(widest, alignment)
-    packing = struct.Struct(f"{codes}{-end % widest}x")
-    names = ", ".join(offsets)
+        codes += f"{-struct.calcsize(codes) % alignment}x"
+        fields[name] = kind, struct.calcsize(codes)
+        codes, widest = codes + code, max(widest, alignment)
+    packing, names = struct.Struct(f"{codes}{-struct.calcsize(codes) % widest}x"), ", ".join(fields)
     # Real parameters, as a namedtuple gets them: a dictionary would cost each launch 2 µs.
-    return Struct(
-        offsets, packing.size, widest, eval(f"lambda {names}: pack({names})", {"pack": packing.pack})
-    )
+    pack = eval(f"lambda *, {names}: pack({names})", {"pack": packing.pack})
+    return Struct(fields, packing.size, widest, pack)
 
 
 @cache

@@ -2,6 +2,8 @@
 
 from functools import lru_cache, partial
 
+import torch
+
 from ...cache import Pool
 from ...data.facts import Facts
 from ...layouts import Addressing
@@ -19,6 +21,7 @@ ARGUMENTS, SHAPES, INDEX_TENSOR, ROW_STRIDES = map(
     _read, ("Arguments", "Shapes", "IndexTensor", "RowStrides")
 )
 OF_SPEC, OF_LAYOUT, OF_ROWS, OF_GRID = map(_read, ("OfSpec", "OfLayout", "OfRows", "OfGrid"))
+SCRATCH = _read("Scratch")
 ABSENT = bytes(INDEX_TENSOR.size)
 
 
@@ -55,14 +58,14 @@ def of_spec(spec: Spec) -> bytes:
     )
 
 
-def _index(facts: Facts | None, as_list: bool = False) -> bytes:
-    if facts is None:
-        return ABSENT
-    strides = facts.strides
-    outer, inner = (*strides[:-1], 0, 0)[:2] if as_list else (*strides, 0)[:2]
-    return INDEX_TENSOR.pack(
-        outer=outer, inner=inner, step=strides[-1], wide=facts.dtype.itemsize == 8, given=1
-    )
+@lru_cache(maxsize=1024)
+def _strided(outer: tuple[int, ...], step: int, dtype: torch.dtype) -> bytes:
+    first, second, *_ = *outer, 0, 0
+    return INDEX_TENSOR.pack(outer=first, inner=second, step=step, wide=dtype == torch.int64, given=True)
+
+
+def _index(facts: Facts | None) -> bytes:
+    return _strided(facts.strides, 0, facts.dtype) if facts else ABSENT
 
 
 def of_layout(layout: Addressing) -> bytes:
@@ -70,7 +73,7 @@ def of_layout(layout: Addressing) -> bytes:
     return OF_LAYOUT.pack(
         indptr=_index(layout.indptr),
         lengths=_index(layout.lengths),
-        indices=_index(indices, True),
+        indices=_strided(indices.strides[:-1], indices.strides[-1], indices.dtype) if indices else ABSENT,
         list_length=indices.shape[-1] if indices else 0,
     )
 

@@ -8,6 +8,7 @@ import torch
 from ...data import torch_private
 from ..cuda import driver
 from ..streams import PER_THREAD, thread_zeros
+from .arguments import SCRATCH
 
 COUNTER_BYTES = 32  # COUNTER_STRIDE in csrc/partials.cuh
 SETS_AT_ONCE = 256  # of counters: about 1 MB
@@ -26,25 +27,29 @@ class Scratch:
         partial_row, sums_row = 2 * latent + latent // 8, 4 * latent + latent // 8
         self.device, self.partial_bytes = device, sms * rows * (3 * partial_row + sums_row)
         self.counter_bytes = (1 + sms) * COUNTER_BYTES
-        self.bytes = self.partial_bytes + self.counter_bytes
-        self._of_default_stream: tuple[int, int, bool] | None = None
+        self.total_bytes = self.partial_bytes + self.counter_bytes
+        self._of_default_stream: tuple[bytes, int] | None = None
 
-    def take(self, stream: int) -> tuple[int, int, bool]:
-        """The addresses of counters and of partials, and whether to free the partials after the launch.
+    def take(self, stream: int) -> tuple[bytes, int]:
+        """The kernel's `Scratch`, and an address to free after the launch, or 0.
 
         The default stream keeps its own, which spares each call 1 to 2 µs in torch's allocator. Other streams
         may be allocating from a graph's pool, where nothing of ours may stay.
         """
         if not stream:  # it is never captured
             if self._of_default_stream is None:
-                partials = torch_private.allocate(self.partial_bytes, 0)
-                self._of_default_stream = self._counters(0, 0), partials, False
+                self._of_default_stream = self._borrow(0, 0)[0], 0
             return self._of_default_stream
         capture = driver.current_capture(stream)
         if stream == PER_THREAD and not capture:
-            partials = thread_zeros(self.device, self.bytes)
-            return partials + self.partial_bytes, partials, False
-        return self._counters(stream, capture), torch_private.allocate(self.partial_bytes, stream), True
+            partials = thread_zeros(self.device, self.total_bytes)
+            return SCRATCH.pack(partials=partials, counters=partials + self.partial_bytes), 0
+        return self._borrow(stream, capture)
+
+    def _borrow(self, stream: int, capture: int) -> tuple[bytes, int]:
+        counters = self._counters(stream, capture)
+        partials = torch_private.allocate(self.partial_bytes, stream)
+        return SCRATCH.pack(partials=partials, counters=counters), partials
 
     def _counters(self, stream: int, capture: int) -> int:
         """The address of zeros that only this stream uses. A launch leaves them zero.

@@ -1,6 +1,7 @@
 """From checked arguments to launches."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 import torch
 import triton.language as tl
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ...cache import KVCache, Pool
 from ...data.facts import Facts
+from ...layouts import Addressing
 from .. import contract
 from ..contract import Call, Launch, Spec, Transfer, address, cache_addresses
 from ..streams import on_thread_stream, thread_zeros
@@ -70,18 +72,13 @@ class Launcher:
         )
 
     def _sizes(self, sizes: contract.Sizes) -> Sizes:
-        spec, layout = self.spec, sizes.layout
+        spec = self.spec
         return self.sizes(
             **plan.divide(self.shape, sizes.requests, sizes.queries, spec.heads, spec.device),
             q=RowStrides(*sizes.q),
             q_rope=RowStrides(*sizes.q_rope),
             out=RowStrides(*sizes.out),
-            indptr=_strides(layout.indptr),
-            lengths=_strides(layout.lengths),
             q_indptr=_strides(sizes.q_indptr),
-            lists=_strides(layout.indices, slice(-1)),
-            list_step=layout.indices.strides[-1] if layout.indices else 0,
-            list_length=layout.indices.shape[-1] if layout.indices else 0,
         )
 
     def summary(self, sizes: contract.Sizes) -> str:
@@ -96,16 +93,26 @@ class Launcher:
         return plan.scratch_bytes(self._sizes(sizes))
 
     def warm_up(self, sizes: contract.Sizes) -> None:
-        self.bind(sizes)
+        plan.launcher(self.shape, self._sizes(sizes), self.spec.device)
 
     def bind(self, sizes: contract.Sizes) -> Launch:
         own = self._sizes(sizes)
-        return partial(
-            self._launch, plan.launcher(self.shape, own, self.spec.device), plan.scratch_bytes(own)
-        )
 
-    def _launch(self, run: jit.Launch, scratch_bytes: int, call: Call) -> None:
-        device, q = self.spec.device, call.q.data_ptr()
+        @lru_cache(maxsize=1)  # a step's layers share a layout
+        def over(layout: Addressing) -> jit.Launch:
+            whole = own._replace(
+                indptr=_strides(layout.indptr),
+                lengths=_strides(layout.lengths),
+                lists=_strides(layout.indices, slice(-1)),
+                list_step=layout.indices.strides[-1] if layout.indices else 0,
+                list_length=layout.indices.shape[-1] if layout.indices else 0,
+            )
+            return plan.launcher(self.shape, whole, self.spec.device)
+
+        return partial(self._launch, over, plan.scratch_bytes(own))
+
+    def _launch(self, over: Callable[[Addressing], jit.Launch], scratch_bytes: int, call: Call) -> None:
+        device, q, run = self.spec.device, call.q.data_ptr(), over(call.layout._addressing)
         indptr, indices, lengths = map(address, call.layout.tensors)
         data, rope, scales = cache_addresses(call.cache)
         run(

@@ -67,6 +67,11 @@ struct OfGrid {
 struct Shapes : OfLayout, OfRows, OfSpec, OfGrid {
 };
 
+struct Scratch {
+  u8* partials;
+  u32* counters;  // zero before and after
+};
+
 struct Arguments {
   const u8 *indptr, *lengths, *indices, *q_indptr;
   const u8 *data, *rope, *scales;
@@ -74,8 +79,7 @@ struct Arguments {
   const float* q_scale;
   u8* out;
   float* lse;
-  u8* partials;
-  u32* counters;  // zero before and after
+  Scratch scratch;
   float softmax_scale;
   Shapes shapes;
 };

@@ -15,7 +15,7 @@ constexpr u32 LEFT = 1 << 16;      // in a counter, above the arrivals
 constexpr u32 BLANK = ~0u;         // a NaN that no arithmetic gives, in float32 or as a pair
 
 // It wraps to 0 as the last block starts.
-DEVICE u32* started(const Arguments& args) { return args.counters; }
+DEVICE u32* started(const Arguments& args) { return args.scratch.counters; }
 
 // A cell is 4 pairs of columns that one thread has of one row. Eight share a unit.
 constexpr u32 ROW_CELLS = LATENT / 8;
@@ -30,8 +30,8 @@ struct Partials {
 
   DEVICE Partials(const Arguments& args, const Split& split) {
     u32 first = args.shapes.crew.remainder(blockIdx.x) * args.shapes.workers.value + split.first_worker;
-    counter = args.counters + (1 + first) * COUNTER_STRIDE;
-    all = (Partial*)args.partials + 2 * first;
+    counter = args.scratch.counters + (1 + first) * COUNTER_STRIDE;
+    all = (Partial*)args.scratch.partials + 2 * first;
   }
   // A worker writes two at most: one for a request that it continues, one for a request that it starts.
   static DEVICE u32 index(u32 rank) { return max(2 * rank, 1u); }

@@ -25,7 +25,7 @@ struct Carry {
   float sums[ROWS * ROW_CELLS][8];    // for each cell, the stretches' results, weighed by 2^(LSE - top)
   float2 totals[ROWS * ROW_CELLS / 8];  // for each 8 cells: that top, and the sum of the weights
 };
-DEVICE Carry& carry_of(const Arguments& args) { return ((Carry*)((Partial*)args.partials + 2 * gridDim.x))[blockIdx.x]; }
+DEVICE Carry& carry_of(const Arguments& args) { return ((Carry*)((Partial*)args.scratch.partials + 2 * gridDim.x))[blockIdx.x]; }
 
 // A cell of the whole split, `x` times `factor`, goes to the output or to the worker's partial.
 DEVICE void finish_cell(const Arguments& args, const Split& split, u32 cell, const float (&x)[8], float factor, float lse) {

@@ -11,8 +11,7 @@ from ....formats import WIDTH, Widths
 from ....formats.description import BYTES
 from ....formats.elements import look_up
 from ....formats.mxfp4 import BLOCK, MXFP4
-from ....runtime.checks import FLOATS
-from ..._checks import refuse
+from ..._checks import HALVES, refuse
 from .. import dtypes
 
 __all__ = ["dynamic_mxfp4_quant", "e8m0_to_f32", "mxfp4_to_f32"]
@@ -24,7 +23,7 @@ def dynamic_mxfp4_quant(
     """`[rows, width]` to codes `[rows, width / 2]` and E8M0 scales `[rows, width / 32]`."""
     refuse(scaling_mode=scaling_mode != "even", shuffle=shuffle)
     facts = Facts.of("x", x)
-    facts.expect_dtype(FLOATS)
+    facts.expect_dtype((*HALVES, torch.float32))
     if x.ndim != 2 or x.shape[1] % BLOCK:
         raise facts.wrong_shape(f"[rows, a multiple of {BLOCK}]")
     if x.shape[1] == WIDTH:
