@@ -12,5 +12,19 @@ inline const auto FP16_VALUES = [] {
   return values;
 }();
 inline float fp16_to_float(u16 bits) { return FP16_VALUES[bits]; }
+constexpr bool CONVERTS_E4M3 = true;
+inline u32 e4m3_bits(float x) {  // the nearest code, and the even one of two
+  if (x != x) return 0x7F;
+  auto distance = [&](u32 code) {
+    double size = ldexp(code < 8 ? 2 * code : 8 + code % 8, int(code / 8) - 10);
+    return fabs(size - fminf(fabsf(x), 448));
+  };
+  u32 code = 0;
+  while (code < 0x7E && (code % 2 ? distance(code + 1) <= distance(code) : distance(code + 1) < distance(code))) {
+    ++code;
+  }
+  return __float_as_uint(x) >> 31 << 7 | code;
+}
+inline u32 pack_e4m3(float low, float high) { return e4m3_bits(low) | e4m3_bits(high) << 8; }
 inline void load_if(bool wanted, int& x, const void* at) { x = wanted ? *(const int*)at : x; }
 template <class T> void pin(T&) {}

@@ -65,8 +65,9 @@ template <bool FNUZ> struct Byte {
   }
   static DEVICE void store(u8* to, const Piece& x) {
     u32 words[2] = {};
-    UNROLL for (int i = 0; i < PIECE; ++i) {
-      words[i / 4] |= encode(x[i]) << i % 4 * BITS;
+    UNROLL for (int i = 0; i < PIECE; i += 2) {
+      u32 both = CONVERTS_E4M3 && !FNUZ ? pack_e4m3(x[i], x[i + 1]) : encode(x[i]) | encode(x[i + 1]) << BITS;
+      words[i / 4] |= both << i % 4 * BITS;
     }
     *(uint2*)to = {words[0], words[1]};
   }

@@ -19,6 +19,14 @@ DEVICE float fp16_to_float(u16 bits) {
   return x;
 }
 
+// Two values as e4m3fn bytes, saturated. Only sm_89 and later have the instruction.
+constexpr bool CONVERTS_E4M3 = __CUDA_ARCH__ >= 890;
+DEVICE u32 pack_e4m3(float low, float high) {
+  u16 both = 0;
+  if constexpr (CONVERTS_E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(both) : "f"(low), "f"(high));
+  return both;
+}
+
 // With no branch, which would wait for earlier loads.
 DEVICE void load_if(bool wanted, int& x, const void* at) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.b32 %0, [%2];}"
