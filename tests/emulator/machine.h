@@ -16,25 +16,37 @@ namespace machine {
 inline unsigned long long end;  // an address that no asynchronous copy may touch
 inline bool overread;           // whether one did
 
+constexpr unsigned LANES = 32;
+constexpr int BARRIERS = 16;     // of a block
+constexpr int OFFER_BYTES = 16;  // the most that a lane exchanges
+constexpr int SHARED_ALIGNMENT = 1024;
+constexpr int JUMP_WORDS = 5;  // of __builtin_setjmp's buffer
 constexpr size_t STACK_BYTES = 32 << 10;
 
 struct Barrier {
-  uint32_t generation = 0, arrived = 0, any[2] = {};
+  uint32_t generation = 0;
+  uint32_t arrived = 0;
+  uint32_t any[2] = {};
 };
 
 struct Warp {
   Barrier barrier;
-  alignas(16) char values[2][32][16];
+  alignas(OFFER_BYTES) char values[2][LANES][OFFER_BYTES];
 };
 
 struct Thread {
-  void* resume[5];
-  bool begun = false, done = false;
+  void* resume[JUMP_WORDS];
+  bool begun = false;
+  bool done = false;
   const uint32_t* watched = nullptr;  // it sleeps while *watched == unchanged
   uint32_t unchanged = 0;
   const uint32_t* polled = nullptr;
   uint32_t last_poll = 0;
-  struct Copy { void* to; const void* from; int real; };
+  struct Copy {
+    void* to;
+    const void* from;
+    int real;
+  };
   std::vector<Copy> copies;
   std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
   bool ready() const { return !done && !(watched && *watched == unchanged); }
@@ -44,28 +56,37 @@ struct Block {
   unsigned index, running;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
-  Barrier barriers[16];
+  Barrier barriers[BARRIERS];
   std::unique_ptr<unsigned char, decltype(&free)> shared;
 
   Block(unsigned index, unsigned count, size_t bytes)
-      : index(index), running(count), threads(count), warps(count / 32),
-        shared((unsigned char*)aligned_alloc(1024, (bytes / 1024 + 1) * 1024), free) {
+      : index(index),
+        running(count),
+        threads(count),
+        warps(count / LANES),
+        shared((unsigned char*)aligned_alloc(SHARED_ALIGNMENT, (bytes / SHARED_ALIGNMENT + 1) * SHARED_ALIGNMENT),
+               free) {
     memset(shared.get(), 0xFF, bytes);  // NaN in every type
   }
 };
 
-struct Index { unsigned x; };
+struct Index {
+  unsigned x;
+};
 inline Index thread_index, block_index, grid_size;
 inline Block* block;
 inline Thread* self;
-inline void* scheduler[5];
+inline void* scheduler[JUMP_WORDS];
 inline void (*body)();
+
+inline unsigned lane() { return thread_index.x % LANES; }
 
 [[gnu::noinline, noreturn]] inline void jump(void** to) { __builtin_longjmp(to, 1); }
 
 [[gnu::noinline]] inline void sleep_while(const uint32_t* watched, uint32_t unchanged) {
   if (*watched != unchanged) return;
-  self->watched = watched, self->unchanged = unchanged;
+  self->watched = watched;
+  self->unchanged = unchanged;
   if (!__builtin_setjmp(self->resume)) jump(scheduler);
   self->watched = nullptr;
 }
@@ -75,18 +96,21 @@ inline bool meet(Barrier& barrier, unsigned count, bool flag = false) {
   uint32_t generation = barrier.generation;
   if (barrier.arrived++ == 0) barrier.any[generation % 2] = 0;
   barrier.any[generation % 2] |= flag;
-  if (barrier.arrived == count) barrier.arrived = 0, ++barrier.generation;
+  if (barrier.arrived == count) {
+    barrier.arrived = 0;
+    ++barrier.generation;
+  }
   sleep_while(&barrier.generation, generation);
   return barrier.any[generation % 2];
 }
 
 // Each lane offers a value. Returns a function from a lane to its value, good until the exchange after next.
 template <class T> auto exchange(const T& mine) {
-  static_assert(sizeof(T) <= 16);
-  Warp& warp = block->warps[thread_index.x / 32];
+  static_assert(sizeof(T) <= OFFER_BYTES);
+  Warp& warp = block->warps[thread_index.x / LANES];
   auto values = warp.values[warp.barrier.generation % 2];
-  memcpy(values[thread_index.x % 32], &mine, sizeof mine);
-  meet(warp.barrier, 32);
+  memcpy(values[lane()], &mine, sizeof mine);
+  meet(warp.barrier, LANES);
   return [values](unsigned lane) {
     T value;
     memcpy(&value, values[lane], sizeof value);
@@ -95,14 +119,19 @@ template <class T> auto exchange(const T& mine) {
 }
 
 inline void leave() {
-  self->done = true, --block->running;
+  self->done = true;
+  --block->running;
   jump(scheduler);
 }
 
-inline void begin() { body(), leave(); }
+inline void begin() {
+  body();
+  leave();
+}
 
 [[gnu::noinline]] inline void run(unsigned thread) {
-  self = &block->threads[thread], thread_index.x = thread;
+  self = &block->threads[thread];
+  thread_index.x = thread;
   if (__builtin_setjmp(scheduler)) return;
   if (self->begun) jump(self->resume);
   self->begun = true;
@@ -117,8 +146,11 @@ inline bool run_warp(unsigned warp) {
   bool ever = false;
   for (bool moved = true; moved; ever |= moved) {
     moved = false;
-    for (unsigned thread = 32 * warp; thread < 32 * warp + 32; ++thread)
-      if (block->threads[thread].ready()) run(thread), moved = true;
+    for (unsigned thread = LANES * warp; thread < LANES * (warp + 1); ++thread) {
+      if (!block->threads[thread].ready()) continue;
+      run(thread);
+      moved = true;
+    }
   }
   return ever;
 }
@@ -129,11 +161,15 @@ inline bool launch(unsigned blocks, unsigned threads, size_t shared_bytes, unsig
   grid_size.x = blocks;
   std::vector<std::unique_ptr<Block>> live;
   for (unsigned next = 0; next < blocks || !live.empty();) {
-    while (next < blocks && live.size() < resident) live.push_back(std::make_unique<Block>(next++, threads, shared_bytes));
+    while (next < blocks && live.size() < resident) {
+      live.push_back(std::make_unique<Block>(next++, threads, shared_bytes));
+    }
     bool moved = false;
-    size_t warps = live.size() * (threads / 32), first = random() % warps;
+    size_t warps = live.size() * (threads / LANES);
+    size_t first = random() % warps;
     for (size_t i = 0; i < warps && !moved; ++i) {
-      block = live[(first + i) % live.size()].get(), block_index.x = block->index;
+      block = live[(first + i) % live.size()].get();
+      block_index.x = block->index;
       moved = run_warp((first + i) % warps / live.size());
     }
     if (!moved) return false;

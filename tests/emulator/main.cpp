@@ -9,11 +9,14 @@ static decltype(argument_of(KERNEL)) arguments;
 
 enum Outcome { DONE, WRONG_SIZE, DEADLOCK, OVERREAD };
 
-extern "C" [[gnu::visibility("default")]] Outcome emulate(const void* bytes, size_t size, unsigned blocks, unsigned threads,
-                                                          size_t shared_bytes, unsigned resident, u64 end) {
+extern "C" [[gnu::visibility("default")]] Outcome emulate(const void* bytes, size_t size, unsigned blocks,
+                                                          unsigned threads, size_t shared_bytes, unsigned resident,
+                                                          u64 end) {
   if (size != sizeof arguments) return WRONG_SIZE;
   memcpy(&arguments, bytes, size);
   machine::body = [] { KERNEL(arguments); };
-  machine::end = end, machine::overread = false;
-  return !machine::launch(blocks, threads, shared_bytes, resident) ? DEADLOCK : machine::overread ? OVERREAD : DONE;
+  machine::end = end;
+  machine::overread = false;
+  if (!machine::launch(blocks, threads, shared_bytes, resident)) return DEADLOCK;
+  return machine::overread ? OVERREAD : DONE;
 }

@@ -3,12 +3,16 @@
 #include <array>
 
 inline u32 fp16_bits(float x) { return x != x ? 0x7FFF : __builtin_bit_cast(u16, _Float16(x)); }
-inline u32 bf16_bits(float x) { return x != x ? 0x7FFF : (__float_as_uint(x) + 0x7FFF + (__float_as_uint(x) >> 16) % 2) >> 16; }
+inline u32 bf16_bits(float x) {
+  return x != x ? 0x7FFF : (__float_as_uint(x) + 0x7FFF + (__float_as_uint(x) >> 16) % 2) >> 16;
+}
 inline u32 pack_fp16(float low, float high) { return fp16_bits(low) | fp16_bits(high) << 16; }
 inline u32 pack_bf16(float low, float high) { return bf16_bits(low) | bf16_bits(high) << 16; }
 inline const auto FP16_VALUES = [] {
   std::array<float, 1 << 16> values;
-  for (u32 bits = 0; bits < values.size(); ++bits) values[bits] = __builtin_bit_cast(_Float16, u16(bits));
+  for (u32 bits = 0; bits < values.size(); ++bits) {
+    values[bits] = __builtin_bit_cast(_Float16, u16(bits));
+  }
   return values;
 }();
 inline float fp16_to_float(u16 bits) { return FP16_VALUES[bits]; }

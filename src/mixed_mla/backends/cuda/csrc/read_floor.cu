@@ -16,9 +16,12 @@ extern "C" __global__ void __launch_bounds__(1024, 2) read_floor(const Buffer bu
   u32 bits = 0;
   for (i64 first = blockIdx.x * span + threadIdx.x; first < buffer.count; first += gridDim.x * span) {
     uint4 cells[IN_FLIGHT] = {};
-    UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
       if (first + i * blockDim.x < buffer.count) cells[i] = LOAD(buffer.cells + first + i * blockDim.x);
-    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) bits ^= cells[i].x ^ cells[i].y ^ cells[i].z ^ cells[i].w;
+    }
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+      bits ^= cells[i].x ^ cells[i].y ^ cells[i].z ^ cells[i].w;
+    }
   }
   if (bits == 0x9E3779B9) sink = bits;  // keeps the loads alive
 }
