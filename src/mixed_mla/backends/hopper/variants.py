@@ -17,8 +17,21 @@ MAX_CREW = 32  # blocks: 128 heads of 16 queries in one pass
 
 def variant(format: Format, mode: str, rows: int) -> Variant:
     """Neither the batch size nor a length is among what a kernel is compiled for."""
-    defines = {"FORMAT": format.name.title().replace("_", ""), "MODE": mode.upper(), "ROWS": rows}
-    defines |= codec.widths(format) | {"SHARED_BYTES": SHARED_BYTES}
+    defines = codec.widths(format) | {
+        "MODE": mode.upper(),
+        "ROWS": rows,
+        "SHARED_BYTES": SHARED_BYTES,
+        "FORMAT_FILE": f'"formats/{format.name}.cuh"',
+        # Its description, which csrc/formats/common.cuh explains.
+        "TOKEN_BYTES": format.token_bytes,
+        "SEPARABLE_BYTES": format.rotary_bytes if format.separable else 0,
+        "CODED": format.coded,
+        "ELEMENT_BITS": format.element.bits,
+        "ONE_SCALE": int(format.one_scale),
+        "BLOCK": format.blocks.size if format.blocks else 0,
+        "SCALE_BYTES": format.scale_bytes,
+        "SCALES_APART": int(format.scales_apart),
+    }
     return Variant(SOURCES, "decode", "sm_90a", tuple(defines.items()))
 
 

@@ -1,24 +1,14 @@
 // What a decode launch is told. The kernel is compiled with what `variant` in variants.py defines.
-// arguments.py packs these structs as they are declared here.
+// cuda/structs.py reads these structs from this file, and arguments.py fills them.
 #pragma once
 #include "base.cuh"
-//
-#include <sm90.cuh>  // in brackets, like ptx.cuh
-
-constexpr int LATENT = LATENT_WIDTH, WIDTH = LATENT_WIDTH + ROTARY_WIDTH;
 
 enum Mode { CONTIGUOUS, PAGES, SLOTS };  // how tokens are found: Ragged; Paged and PageList; Sparse
-constexpr int TILE = 64;                 // tokens: the M of wgmma
-
-// A block's warpgroups form a pipeline. The producer copies tiles. The scorers take them in turn, and make
-// probabilities. The accumulators weigh the values by those, and share the columns. Few rows leave most of the
-// work in decoding, which is the scorers'; many fill the accumulators' registers.
-constexpr int SCORERS = ROWS == 64 ? 1 : 2, ACCUMULATORS = 3 - SCORERS;
-constexpr int WARPGROUP = 128, CONSUMERS = (SCORERS + ACCUMULATORS) * WARPGROUP, THREADS = CONSUMERS + WARPGROUP;
 
 struct IndexTensor {
   i64 outer, inner, step;  // bytes: along the first two axes, and along the last of a list of pages or slots
   int wide, given;
+
   DEVICE Index load(const u8* data, u32 i, u32 j = 0) const {
     Index index;
     index.load(data + i * outer + j * inner, wide, given);
@@ -64,8 +54,7 @@ struct OfGrid {
 };
 
 // All that the shapes of a call decide, in parts that the host remakes only when they change.
-struct Shapes : OfLayout, OfRows, OfSpec, OfGrid {
-};
+struct Shapes : OfLayout, OfRows, OfSpec, OfGrid {};
 
 struct Arguments {
   const u8 *indptr, *lengths, *indices, *q_indptr;

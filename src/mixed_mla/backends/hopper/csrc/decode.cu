@@ -1,28 +1,20 @@
-// MLA decode in one launch. docs/kernels.md explains the design.
+// MLA decode in one launch: the consumers' loops, and the entry point. docs/kernels.md explains the design.
 #include "producer.cuh"
 #include "query.cuh"
 #include "slices.cuh"
 #include "stretch.cuh"
-
-// Registers of a thread. The warpgroups trade those that the launch gave them.
-constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
-constexpr int PRODUCER_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 72 : 56;
-constexpr int SCORER_REGISTERS = ROWS < 64 ? 128 : 120;
-constexpr int ACCUMULATOR_REGISTERS = ROWS == 16 ? 128 : ROWS == 32 ? 184 : 168;
-static_assert(PRODUCER_REGISTERS + SCORERS * SCORER_REGISTERS + ACCUMULATORS * ACCUMULATOR_REGISTERS <=
-              THREADS / WARPGROUP * LAUNCH_REGISTERS);
-
-template <int COUNT> DEVICE void keep_registers() {
-  if constexpr (COUNT < LAUNCH_REGISTERS) give_registers<COUNT>();
-  if constexpr (COUNT > LAUNCH_REGISTERS) take_registers<COUNT>();
-}
 
 // Where a scorer stands in the rings.
 struct Turns {
   TileTurn tile;
   HandoffTurn turn, last;
   u32 skip = scorer();  // tiles before this scorer's next
-  DEVICE void next() { tile.next(), last = turn, turn.next(); }
+
+  DEVICE void next() {
+    tile.next();
+    last = turn;
+    turn.next();
+  }
 };
 
 // A lone scorer keeps a tile's probabilities until the next tile's product is nearly done. The accumulators then
@@ -34,16 +26,25 @@ DEVICE void score_swapped(const Arguments& args, const Split& split, int length,
     at.skip = SCORERS - 1;
     Handoff& handoff = shared.handoffs[at.turn.stage];
     Tokens tokens;
-    float scores[RESULTS];
+    Scores scores;
+
     shared.tile_ring.wait_full(at.tile);
-    if (FAMILY == MXFP4) shared.handoff_ring.wait_empty(at.turn);
+    if constexpr (Format::WIDENS) shared.handoff_ring.wait_empty(at.turn);
     multiply(scores, tokens, shared, at.tile.stage, handoff, [&] {
       if (SCORERS == 1 && done) shared.handoff_ring.publish(at.last);
     });
-    if (FAMILY == MXFP4) shared.tile_ring.release(at.tile);
-    else shared.handoff_ring.wait_empty(at.turn);
-    if (done == 0) softmax.start();
-    else shared.handoff_ring.wait_full(at.last), softmax.take_over(shared.handoffs[at.last.stage]);
+    if constexpr (Format::WIDENS) {
+      shared.tile_ring.release(at.tile);
+    } else {
+      shared.handoff_ring.wait_empty(at.turn);
+    }
+
+    if (done == 0) {
+      softmax.start();
+    } else {
+      shared.handoff_ring.wait_full(at.last);
+      softmax.take_over(shared.handoffs[at.last.stage]);
+    }
     score(scores, tokens, shared);
     if (seen < min(done + TILE, length)) mask_causal(scores, args.shapes, split.first_row, seen - done);
     softmax.update(scores, tokens, done == 0, handoff);
@@ -54,11 +55,13 @@ DEVICE void score_swapped(const Arguments& args, const Split& split, int length,
 }
 
 // Most tiles are whole and fit the old shifts, so their weights are tried with no search for a maximum.
-DEVICE void score_upright(const Arguments& args, const Split& split, int length, int seen, float scale, Turns& at, Shared& shared) {
+DEVICE void score_upright(const Arguments& args, const Split& split, int length, int seen, float scale, Turns& at,
+                          Shared& shared) {
   UprightScorer scorer(shared);
   ROLLED for (int done = 0; done < length; done += TILE, at.next()) {
     shared.tile_ring.wait_full(at.tile);
-    bool marked = scorer.multiply(at.tile.stage), cut = seen < min(done + TILE, length);
+    bool marked = scorer.multiply(at.tile.stage);
+    bool cut = seen < min(done + TILE, length);
     Handoff& handoff = shared.handoffs[at.turn.stage];
     shared.handoff_ring.wait_empty(at.turn);
     if (marked || cut || !scorer.weigh(scale, handoff)) {
@@ -79,9 +82,13 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
     const Split& split = shared.splits[stretch.turn.stage];
     if (uniform(split.workers) == 0) break;
     load_query(args, split, scale, shared);
-    int length = max(stretch.tokens(args.shapes, split), 1), seen = uniform(split.seen - stretch.from);
-    if constexpr (UPRIGHT) score_upright(args, split, length, seen, scale, at, shared);
-    else score_swapped(args, split, length, seen, at, shared);
+    int length = max(stretch.tokens(args.shapes, split), 1);
+    int seen = uniform(split.seen - stretch.from);
+    if constexpr (UPRIGHT) {
+      score_upright(args, split, length, seen, scale, at, shared);
+    } else {
+      score_swapped(args, split, length, seen, at, shared);
+    }
     stretch.next(args.shapes, split, shared);
     sync(ALL_SCORERS, SCORERS * WARPGROUP);  // all are done with the query
   }
@@ -103,7 +110,8 @@ template <class Results> DEVICE void accumulate_tiles(const Arguments& args, flo
       shared.handoff_ring.release(turn);
     }
     finish(args, split, stretch, out, unit, shared.handoffs[turn.stage]);
-    shared.handoff_ring.release(turn), turn.next();
+    shared.handoff_ring.release(turn);
+    turn.next();
     stretch.next(args.shapes, split, shared);
   }
   arrive_as_warp(&shared.splits_finished);
@@ -111,8 +119,9 @@ template <class Results> DEVICE void accumulate_tiles(const Arguments& args, flo
 
 // What the consumers do while the producer finds the first split. The first warps have the requests to survey.
 DEVICE void prepare(const Arguments& args, Shared& shared) {
+  constexpr int HERALD = 2 * WARP;  // the thread that tells the other blocks that this one has started
   shared.init();
-  if (threadIdx.x == 64) increment_wrapping(started(args), gridDim.x - 1);
+  if (threadIdx.x == HERALD) increment_wrapping(started(args), gridDim.x - 1);
   shared.survey.take(args);
   sync(WHOLE_BLOCK, THREADS);
 }
@@ -120,17 +129,26 @@ DEVICE void prepare(const Arguments& args, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Arguments args) {
   Shared& shared = *(Shared*)dynamic_shared();
   u32 role = warpgroup();
-  if (role == CONSUMERS / WARPGROUP) keep_registers<PRODUCER_REGISTERS>(), produce(args, shared), leave();
-  float unit = Format::unit(args.scales), q_unit = args.q_scale ? __ldg(args.q_scale) : 1;
+  if (role == PRODUCER) {
+    keep_registers<REGISTERS.producer>();
+    produce(args, shared);
+    leave();
+  }
+  float unit = Format::unit(args.scales);
+  float q_unit = args.q_scale ? __ldg(args.q_scale) : 1;
   prepare(args, shared);
-  pin(unit), pin(q_unit);  // nothing waited for them until now
+  pin(unit);  // nothing waited for these until now
+  pin(q_unit);
   if (role - FIRST_SCORER < SCORERS) {
-    keep_registers<SCORER_REGISTERS>();
+    keep_registers<REGISTERS.scorer>();
     score_tiles(args, unit * q_unit * args.softmax_scale * LOG2_E, shared);
   } else {
-    keep_registers<ACCUMULATOR_REGISTERS>();
-    if constexpr (UPRIGHT) accumulate_tiles<UprightOutput>(args, unit, shared);
-    else accumulate_tiles<Output>(args, unit, shared);
+    keep_registers<REGISTERS.accumulator>();
+    if constexpr (UPRIGHT) {
+      accumulate_tiles<UprightOutput>(args, unit, shared);
+    } else {
+      accumulate_tiles<Output>(args, unit, shared);
+    }
   }
-  if (role < MERGERS / WARPGROUP) merge(args, shared);
+  if (role < MERGER_GROUPS) merge(args, shared);
 }

@@ -8,6 +8,7 @@
 // waits. If not, as when other work holds some SMs, it says so and merges nothing, and the last to arrive merges
 // every slice. A slice is summed in the same order whoever does it.
 #pragma once
+#include "cells.cuh"
 #include "shared.cuh"
 
 constexpr u32 COUNTER_STRIDE = 8;  // a 32-byte sector each
@@ -17,51 +18,64 @@ constexpr u32 BLANK = ~0u;         // a NaN that no arithmetic gives, in float32
 // It wraps to 0 as the last block starts.
 DEVICE u32* started(const Arguments& args) { return args.counters; }
 
-// A cell is 4 pairs of columns that one thread has of one row. Eight share a unit.
-constexpr u32 ROW_CELLS = LATENT / 8;
 struct Partial {
-  uint4 cells[ROWS * ROW_CELLS];         // fp16
-  float2 weights[ROW_CELLS / 8][ROWS];  // the row's base-2 LSE, and the cells' unit
+  uint4 cells[ROWS * ROW_CELLS];   // fp16
+  float2 weights[ROW_SETS][ROWS];  // the row's base-2 LSE, and the unit of the set's cells
 };
+static_assert(sizeof(Partial) == ROWS * (2 * LATENT + LATENT / 8), "scratch.py allots this much");
+
+// A power of two brings the largest value of a set to 2^15 at most, so fp16 keeps 11 bits of all within 2^-22 of
+// that. `bound` is the high half of a float32.
+DEVICE int partial_exponent(u32 bound) {
+  return max(int(bound >> BF16_MANTISSA_BITS & LOW_BYTE) - EXPONENT_BIAS - FP16_TOP_EXPONENT, 1 - EXPONENT_BIAS);
+}
 
 struct Partials {
   u32* counter;
-  Partial* all;  // two for each worker, from the split's first on
+  Partial* all;  // OWN_PARTIALS for each worker, from the split's first on
 
   DEVICE Partials(const Arguments& args, const Split& split) {
     u32 first = args.shapes.crew.remainder(blockIdx.x) * args.shapes.workers.value + split.first_worker;
     counter = args.counters + (1 + first) * COUNTER_STRIDE;
-    all = (Partial*)args.partials + 2 * first;
+    all = (Partial*)args.partials + OWN_PARTIALS * first;
   }
-  // A worker writes two at most: one for a request that it continues, one for a request that it starts.
-  static DEVICE u32 index(u32 rank) { return max(2 * rank, 1u); }
+  // The first worker starts the request, and the others continue it.
+  static DEVICE u32 index(u32 rank) { return max(OWN_PARTIALS * rank, 1u); }
   DEVICE Partial& of(u32 rank) const { return all[index(rank)]; }
 };
 
 // The producer, before it publishes a split's last tile.
 DEVICE void blank_partial(const Arguments& args, const Split& split) {
+  constexpr u32 CHUNKS = sizeof(Partial) / CHUNK_BYTES;
   Partials partials(args, split);
   u32 thread = afresh(threadIdx.x) % WARPGROUP;
   if (thread == 0) prefetch(partials.counter);
   uint4* chunks = partials.of(split.rank).cells + thread;
-  constexpr u32 CHUNKS = sizeof(Partial) / 16;
-  UNROLL for (u32 i = 0; i < CHUNKS; i += WARPGROUP)
+  UNROLL for (u32 i = 0; i < CHUNKS; i += WARPGROUP) {
     if (i + thread < CHUNKS) chunks[i] = {BLANK, BLANK, BLANK, BLANK};
+  }
 }
 
 DEVICE Duty meet(u32* counter, u32 workers, bool may_wait) {
-  u32 mine = may_wait ? 1 : 1 + LEFT, all = add_synchronizing(counter, mine) + mine;
-  if (all % LEFT == workers) return clear(counter), all >= LEFT ? MERGE_ALL : MERGE_SLICE;
+  u32 mine = may_wait ? 1 : 1 + LEFT;
+  u32 all = add_synchronizing(counter, mine) + mine;
+  if (all % LEFT == workers) {
+    clear(counter);
+    return all >= LEFT ? MERGE_ALL : MERGE_SLICE;
+  }
   if (!may_wait) return NO_DUTY;
-  for (u32 count = 1; count && count < workers;) count = load_acquire(counter) % LEFT;
+  for (u32 count = 1; count && count < workers;) {
+    count = load_acquire(counter) % LEFT;
+  }
   return MERGE_SLICE;
 }
 
 // The producer, after its last split. A warp for each partial finds the mergers' duty.
 DEVICE void find_duties(const Arguments& args, Shared& shared) {
-  u32 unstarted = lane() == 0 ? load_relaxed(started(args)) : 0, i = threadIdx.x / 32 % 4;
+  u32 unstarted = lane() == 0 ? load_relaxed(started(args)) : 0;
+  u32 i = warp();
   sync(ALL_PRODUCERS, WARPGROUP);
-  if (lane() > 0 || i >= 2) return;
+  if (lane() > 0 || i >= OWN_PARTIALS) return;
   const Split& split = shared.unmerged[i];
   if (split.workers) shared.duties[i] = meet(Partials(args, split).counter, split.workers, unstarted == 0);
   barrier_arrive(&shared.duties_found);

@@ -1,96 +1,128 @@
 // The scorers load a split's query as wgmma's operand: in the tokens' type, and in the order in which they decode.
 #pragma once
-#include "consumer.cuh"
+#include "shared.cuh"
 
-// A row has 16 parts in each of its 9 panels, of two pairs each. This is where the first pair of a part goes. The
-// second is a word later in that chunk if they are `together`, and if not in the same word of the next chunk.
-struct Place {
-  u32 panel, chunk, word;
-  bool together;
-  DEVICE Place(u32 from, u32 part) : panel(from), together(FAMILY == FP8_BLOCK && from == 8) {
-    if (together) chunk = part / 2, word = part % 2 * 2;
-    else if (FAMILY != MXFP4) chunk = part / 4 * 2, word = part % 4;
-    else if (from == 8) chunk = part % 4 * 2, word = part / 4;
-    else panel = from / 4 * 4 + from % 2 * 2 + part / 4 % 2, chunk = part % 4 * 2, word = part / 8 + from / 2 % 2 * 2;
-  }
-};
+// Lanes share a row. Each has a part of each panel: two pairs, which are half of a chunk.
+constexpr int PART_PAIRS = 2;
+constexpr int PARTS = PANEL_COLUMNS / (2 * PART_PAIRS);
+constexpr int CHUNK_PARTS = CHUNK_WORDS / PART_PAIRS;
+constexpr u32 ROWS_AT_ONCE = SCORERS * WARPGROUP / PARTS;
+constexpr u32 ROW_TURNS = ROWS / ROWS_AT_ONCE;
+static_assert(ROWS % ROWS_AT_ONCE == 0 && ROW_TURNS <= PARTS, "a row's lanes find one row each for all their turns");
 
-DEVICE u32* word_at(u8* q, u32 row, u32 panel, u32 chunk, u32 word) { return (u32*)(q + QueryPanels::offset(row, panel, chunk)) + word; }
+// A row of bytes is copied to the second half of its place, from this chunk on, and grows from there to shorts.
+constexpr u32 BYTES_AT = WIDTH / CHUNK_BYTES;
 
-// 16 lanes share a row. A row of fp8 is copied to the second half of its place,
-// and grows from there to 16 bits.
-constexpr u32 FP8_CHUNKS = WIDTH / 16;
-DEVICE void widen_row(bool fnuz, u8* q, u32 row) {
-  u32 part = afresh(threadIdx.x) % 16;
-  ROLLED for (u32 i = 0; i < 9; ++i) {
-    u32 chunk = FP8_CHUNKS + 4 * i + part / 4, word = *word_at(q, row, chunk / 8, chunk % 8, part % 4);
-    __syncwarp();
-    ROLLED for (u32 j = 0; j < 2; ++j, word >>= 16)
-      *word_at(q, row, i, part / 2, part % 2 * 2 + j) =
-          pack(FAMILY == PLAIN && IN_FP16, fp8_to_float(fnuz, word & 0xFF), fp8_to_float(fnuz, word >> 8 & 0xFF));
+DEVICE u32* word_at(u8* q, u32 row, u32 panel, u32 chunk, u32 word) {
+  return (u32*)(q + QueryPanels::offset(row, panel, chunk)) + word;
+}
+
+// Of the lanes that share rows, the i-th finds the row of turn i. A row that is not there becomes zeros.
+DEVICE void copy_rows(const Arguments& args, const Split& split, u8* q, u32 first_row) {
+  constexpr int SWEEP_BYTES = PARTS * CHUNK_BYTES;  // that a row's lanes copy at once
+  constexpr int SWEEP_PANELS = SWEEP_BYTES / LINE_BYTES;
+  constexpr int BYTE_SWEEPS = LATENT / SWEEP_BYTES;
+  constexpr int ROTARY_BYTE_CHUNKS = ROTARY / CHUNK_BYTES;
+  static_assert(LATENT % SWEEP_BYTES == 0 && ROTARY * SHORT_BYTES <= SWEEP_BYTES,
+                "even as bytes the latent values are whole sweeps, and the rotary ones fit one");
+  const Shapes& shapes = args.shapes;
+  bool bytes = shapes.q_type >= E4M3;
+  u32 part = afresh(threadIdx.x) % PARTS;
+  u32 first = bytes ? BYTES_AT + part : part;
+  u32 rows = split.rows;
+  u32 own = first_row + part % ROW_TURNS * ROWS_AT_ONCE;
+  own = own < rows ? own : 0;
+  i64 offsets[2] = {split.offset(shapes, shapes.q, own), split.offset(shapes, shapes.q_rope, own)};
+  u8* to = q + QueryPanels::offset(first_row, first / LINE_CHUNKS, first % LINE_CHUNKS);
+  ROLLED for (u32 turn = 0; turn < ROW_TURNS; ++turn, to += QueryPanels::offset(ROWS_AT_ONCE, 0, 0)) {
+    auto offset = [&](int i) {
+      return (ROW_TURNS > 1 ? __shfl_sync(ALL_LANES, offsets[i], turn, PARTS) : offsets[i]) + CHUNK_BYTES * part;
+    };
+    const u8* latent = args.q + offset(0);
+    const u8* rotary = args.q_rope + offset(1);
+    u32 real = first_row + turn * ROWS_AT_ONCE < rows ? CHUNK_BYTES : 0;
+    UNROLL for (int i = 0; i < BYTE_SWEEPS * SHORT_BYTES; ++i) {
+      if (i < BYTE_SWEEPS || !bytes) {
+        copy16(to + SWEEP_PANELS * i * QueryPanels::PANEL_BYTES, latent + SWEEP_BYTES * i, real);
+      }
+    }
+    if (part < (bytes ? ROTARY_BYTE_CHUNKS : ROTARY_BYTE_CHUNKS * SHORT_BYTES)) {
+      copy16(to + (bytes ? LATENT_PANELS / SHORT_BYTES : LATENT_PANELS) * QueryPanels::PANEL_BYTES, rotary, real);
+    }
   }
 }
 
-// Returns a true value over a stored one.
-DEVICE float convert_row(bool fp16, u8* q, u32 row) {
-  u32 part = afresh(threadIdx.x) % 16, pairs[9][2];
-  UNROLL for (int i = 0; i < 9; ++i) {
-    uint2 both = *(uint2*)word_at(q, row, i, part / 2, part % 2 * 2);
-    pairs[i][0] = both.x, pairs[i][1] = both.y;
+// From bytes to the tokens' type, or to bf16 where convert_row follows.
+DEVICE void widen_row(bool fnuz, u8* q, u32 row) {
+  constexpr bool TO_FP16 = !Format::DECODES && IN_FP16;
+  constexpr int PANEL_CHUNKS = PANEL_COLUMNS / CHUNK_BYTES;  // of bytes
+  u32 part = afresh(threadIdx.x) % PARTS;
+  ROLLED for (u32 panel = 0; panel < PANELS; ++panel) {
+    u32 chunk = BYTES_AT + PANEL_CHUNKS * panel + part / CHUNK_WORDS;
+    u32 word = *word_at(q, row, chunk / LINE_CHUNKS, chunk % LINE_CHUNKS, part % CHUNK_WORDS);
+    __syncwarp();
+    ROLLED for (u32 j = 0; j < PART_PAIRS; ++j, word >>= SHORT_BITS) {
+      u32 pair = pack(TO_FP16, fp8_to_float(fnuz, word & LOW_BYTE), fp8_to_float(fnuz, word >> BYTE_BITS & LOW_BYTE));
+      *word_at(q, row, panel, part / CHUNK_PARTS, part % CHUNK_PARTS * PART_PAIRS + j) = pair;
+    }
+  }
+}
+
+// To fp16, in the format's order. Returns a true value over a stored one.
+template <class F> DEVICE float convert_row(bool fp16, u8* q, u32 row) {
+  constexpr u32 MAGNITUDES = 0x7FFF7FFF;
+  constexpr int LEAST_EXPONENT = -100;  // for a row of zeros
+  u32 part = afresh(threadIdx.x) % PARTS;
+  u32 pairs[PANELS][PART_PAIRS];
+  UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+    uint2 both = *(uint2*)word_at(q, row, panel, part / CHUNK_PARTS, part % CHUNK_PARTS * PART_PAIRS);
+    pairs[panel][0] = both.x;
+    pairs[panel][1] = both.y;
   }
   int exponent = 0;
-  if (!fp16) {  // bf16 fits fp16 once the row's largest value is brought to 2^14
+  if (!fp16) {  // bf16 fits fp16 once the row's largest value is brought to FP16_TOP_EXPONENT
     u32 top = 0;
-    UNROLL for (int i = 0; i < 18; ++i) top = max_halves(top, pairs[i / 2][i % 2] & 0x7FFF7FFF);
-    top = max(top >> 16, top & 0xFFFF);
-    UNROLL for (int step = 1; step < 16; step *= 2) top = max(top, __shfl_xor_sync(~0u, top, step));
-    exponent = max(int(top >> 7) - 127 - 14, -100);
+    UNROLL for (int i = 0; i < PANELS * PART_PAIRS; ++i) {
+      top = max_halves(top, pairs[i / PART_PAIRS][i % PART_PAIRS] & MAGNITUDES);
+    }
+    top = max(top >> SHORT_BITS, top & LOW_SHORT);
+    UNROLL for (int step = 1; step < PARTS; step *= 2) {
+      top = max(top, __shfl_xor_sync(ALL_LANES, top, step));
+    }
+    exponent = max(int(top >> BF16_MANTISSA_BITS) - EXPONENT_BIAS - FP16_TOP_EXPONENT, LEAST_EXPONENT);
     float gain = power_of_two(-exponent);
-    UNROLL for (int i = 0; i < 18; ++i) {
-      u32& pair = pairs[i / 2][i % 2];
-      pair = pack(FAMILY != FP8_BLOCK || i < 16, unpack(false, pair, 0) * gain, unpack(false, pair, 1) * gain);
+    UNROLL for (int i = 0; i < PANELS * PART_PAIRS; ++i) {
+      u32& pair = pairs[i / PART_PAIRS][i % PART_PAIRS];
+      bool to_fp16 = !F::ROTARY_IN_BF16 || i < LATENT_PANELS * PART_PAIRS;
+      pair = pack(to_fp16, unpack(false, pair, 0) * gain, unpack(false, pair, 1) * gain);
     }
   }
   __syncwarp();  // all have read the row
-  UNROLL for (int i = 0; i < 9; ++i) {
-    Place place(i, part);
-    *word_at(q, row, place.panel, place.chunk, place.word) = pairs[i][0];
-    *word_at(q, row, place.panel, place.chunk + !place.together, place.word + place.together) = pairs[i][1];
+  UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+    auto place = F::query_place(panel, part);
+    *word_at(q, row, place.panel, place.chunk, place.word) = pairs[panel][0];
+    *word_at(q, row, place.panel, place.chunk + !place.together, place.word + place.together) = pairs[panel][1];
   }
   return power_of_two(exponent);
 }
 
-constexpr u32 ROWS_AT_ONCE = SCORERS * WARPGROUP / 16, ROW_TURNS = ROWS / ROWS_AT_ONCE;
-
-// Lane i of the 16 finds their i-th row. A row that is not there becomes zeros.
-DEVICE void copy_rows(const Arguments& args, const Split& split, u8* q, u32 first_row) {
-  const Shapes& shapes = args.shapes;
-  bool bytes = shapes.q_type >= E4M3;
-  u32 part = afresh(threadIdx.x) % 16, first = bytes ? FP8_CHUNKS + part : part;
-  u32 rows = split.rows, own = first_row + part % ROW_TURNS * ROWS_AT_ONCE;
-  own = own < rows ? own : 0;
-  i64 offsets[2] = {split.offset(shapes, shapes.q, own), split.offset(shapes, shapes.q_rope, own)};
-  u8* to = q + QueryPanels::offset(first_row, first / 8, first % 8);
-  ROLLED for (u32 turn = 0; turn < ROW_TURNS; ++turn, to += QueryPanels::offset(ROWS_AT_ONCE, 0, 0)) {
-    auto offset = [&](int i) { return (ROW_TURNS > 1 ? __shfl_sync(~0u, offsets[i], turn, 16) : offsets[i]) + 16 * part; };
-    const u8 *latent = args.q + offset(0), *rotary = args.q_rope + offset(1);
-    u32 real = first_row + turn * ROWS_AT_ONCE < rows ? 16 : 0;
-    UNROLL for (int i = 0; i < 4; ++i)
-      if (i < 2 || !bytes) copy16(to + 2 * i * QueryPanels::PANEL_BYTES, latent + 256 * i, real);
-    if (part < (bytes ? 4 : 8)) copy16(to + (bytes ? 4 : 8) * QueryPanels::PANEL_BYTES, rotary, real);
-  }
-}
-
+template <class F = Format>
 DEVICE void load_query(const Arguments& args, const Split& split, float scale, Shared& shared) {
-  u32 first = afresh(threadIdx.x) / 16 - FIRST_SCORER * WARPGROUP / 16;
+  u32 first = afresh(threadIdx.x) / PARTS - FIRST_SCORER * WARPGROUP / PARTS;
   copy_rows(args, split, shared.q, first);
   wait_for_copies();
   __syncwarp();
-  if (args.shapes.q_type >= E4M3)
-    ROLLED for (u32 row = first; row < ROWS; row += ROWS_AT_ONCE) widen_row(args.shapes.q_type == E4M3_FNUZ, shared.q, row);
-  ROLLED for (u32 row = first; row < ROWS && !UPRIGHT; row += ROWS_AT_ONCE) {
-    float gain = FAMILY == PLAIN ? 1 : convert_row(args.shapes.q_type == FP16, shared.q, row);
-    if (lane() % 16 == 0) shared.gains[row] = gain * scale;
+  if (args.shapes.q_type >= E4M3) {
+    ROLLED for (u32 row = first; row < ROWS; row += ROWS_AT_ONCE) {
+      widen_row(args.shapes.q_type == E4M3_FNUZ, shared.q, row);
+    }
+  }
+  if constexpr (!UPRIGHT) {
+    ROLLED for (u32 row = first; row < ROWS; row += ROWS_AT_ONCE) {
+      float gain = 1;
+      if constexpr (F::DECODES) gain = convert_row<F>(args.shapes.q_type == FP16, shared.q, row);
+      if (lane() % PARTS == 0) shared.gains[row] = gain * scale;
+    }
   }
   async_fence();
   sync(ALL_SCORERS, SCORERS * WARPGROUP);

@@ -9,42 +9,69 @@ struct Stretch {
   SplitTurn turn;
   int from = 0;  // the split's tokens before this stretch
 
-  DEVICE int tokens(const Shapes& shapes, const Split& split) const { return uniform(min(split.tokens - from, shapes.stretch)); }
-  DEVICE bool last(const Shapes& shapes, const Split& split) const { return uniform(split.tokens - from <= shapes.stretch); }
+  DEVICE int tokens(const Shapes& shapes, const Split& split) const {
+    return uniform(min(split.tokens - from, shapes.stretch));
+  }
+  DEVICE bool last(const Shapes& shapes, const Split& split) const {
+    return uniform(split.tokens - from <= shapes.stretch);
+  }
   DEVICE void next(const Shapes& shapes, const Split& split, Shared& shared) {
-    if (last(shapes, split)) shared.split_ring.release(turn), turn.next(), from = 0;
-    else from += shapes.stretch;
+    if (last(shapes, split)) {
+      shared.split_ring.release(turn);
+      turn.next();
+      from = 0;
+    } else {
+      from += shapes.stretch;
+    }
   }
 };
 
 constexpr int CARRIERS = ACCUMULATORS * WARPGROUP;
+static_assert(ROWS * ROW_CELLS % CARRIERS == 0, "every accumulator thread joins as many cells");
 
 // Through this a block joins a split's stretches. These lie after the partials.
 struct Carry {
   Partial newest;
-  float sums[ROWS * ROW_CELLS][8];    // for each cell, the stretches' results, weighed by 2^(LSE - top)
-  float2 totals[ROWS * ROW_CELLS / 8];  // for each 8 cells: that top, and the sum of the weights
+  float sums[ROWS * ROW_CELLS][CELL_COLUMNS];  // the stretches' results, weighed by 2^(LSE - top)
+  float2 totals[ROWS * ROW_SETS];              // for each set: that top, and the sum of the weights
 };
-DEVICE Carry& carry_of(const Arguments& args) { return ((Carry*)((Partial*)args.partials + 2 * gridDim.x))[blockIdx.x]; }
+static_assert(sizeof(Carry) == sizeof(Partial) + ROWS * (4 * LATENT + LATENT / 8), "scratch.py allots this much");
+
+DEVICE Carry& carry_of(const Arguments& args) {
+  return ((Carry*)((Partial*)args.partials + OWN_PARTIALS * gridDim.x))[blockIdx.x];
+}
 
 // A cell of the whole split, `x` times `factor`, goes to the output or to the worker's partial.
-DEVICE void finish_cell(const Arguments& args, const Split& split, u32 cell, const float (&x)[8], float factor, float lse) {
-  u32 row = cell / ROW_CELLS, pairs[4];
+DEVICE void finish_cell(const Arguments& args, const Split& split, u32 cell, const float (&x)[CELL_COLUMNS],
+                        float factor, float lse) {
+  u32 row = cell / ROW_CELLS;
+  Cell pairs;
   if (uniform(split.workers) == 1) {
-    UNROLL for (int m = 0; m < 4; ++m) pairs[m] = pack(args.shapes.out_type == FP16, x[2 * m] * factor, x[2 * m + 1] * factor);
+    UNROLL for (int m = 0; m < CELL_PAIRS; ++m) {
+      pairs[m] = pack(args.shapes.out_type == FP16, x[2 * m] * factor, x[2 * m + 1] * factor);
+    }
     if (row >= split.rows) return;
-    store_cell(place_of(args, split, row, cell / 32 % 2, cell / 8 % 4, cell % 8), pairs);
+    store_cell(place_of(args, split, row, cell / SIDE_CELLS % SIDES, cell / SET_CELLS % WARPS, cell % SET_CELLS),
+               pairs);
     if (args.lse && cell % ROW_CELLS == 0) store_lse(args, split, row, lse);
     return;
   }
   float bound = 0;
-  UNROLL for (int i = 0; i < 8; ++i) bound += fabsf(x[i]);
-  UNROLL for (int step = 1; step < 8; step *= 2) bound += __shfl_xor_sync(~0u, bound, step);
-  int exponent = partial_exponent(__float_as_uint(bound) >> 16);
-  UNROLL for (int m = 0; m < 4; ++m) pairs[m] = pack_fp16(x[2 * m] * power_of_two(-exponent), x[2 * m + 1] * power_of_two(-exponent));
+  UNROLL for (int i = 0; i < CELL_COLUMNS; ++i) {
+    bound += fabsf(x[i]);
+  }
+  UNROLL for (int step = 1; step < SET_CELLS; step *= 2) {
+    bound += __shfl_xor_sync(ALL_LANES, bound, step);
+  }
+  int exponent = partial_exponent(__float_as_uint(bound) >> SHORT_BITS);
+  UNROLL for (int m = 0; m < CELL_PAIRS; ++m) {
+    pairs[m] = pack_fp16(x[2 * m] * power_of_two(-exponent), x[2 * m + 1] * power_of_two(-exponent));
+  }
   Partial& partial = Partials(args, split).of(split.rank);
-  store_relaxed(partial.cells + cell, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
-  if (cell % 8 == 0) store_relaxed(partial.weights[cell / 8 % 8] + row, float2{lse, factor * power_of_two(exponent)});
+  store_relaxed(partial.cells + cell, as_chunk(pairs));
+  if (cell % SET_CELLS == 0) {
+    store_relaxed(partial.weights[cell / SET_CELLS % ROW_SETS] + row, float2{lse, factor * power_of_two(exponent)});
+  }
 }
 
 // Adds the newest stretch to the earlier ones. It is a real call, which puts its code last: inline, it would push
@@ -55,25 +82,30 @@ __device__ __noinline__ void join_stretch(const Arguments& args, const Split& sp
   sync(ALL_ACCUMULATORS, CARRIERS);  // the newest is whole
   ROLLED for (u32 base = 0; base < ROWS * ROW_CELLS; base += CARRIERS) {
     u32 cell = base + threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
-    float2 weight = load_relaxed(carry.newest.weights[cell / 8 % 8] + cell / ROW_CELLS);
-    float2 old = first ? float2{NO_SHIFT, 0} : carry.totals[cell / 8];
+    float2 weight = load_relaxed(carry.newest.weights[cell / SET_CELLS % ROW_SETS] + cell / ROW_CELLS);
+    float2 old = first ? float2{NO_SHIFT, 0} : carry.totals[cell / SET_CELLS];
     uint4 newest = load_relaxed(carry.newest.cells + cell);
-    u32 pairs[4] = {newest.x, newest.y, newest.z, newest.w};
-    float top = fmaxf(old.x, weight.x), decay = exp2_fast(old.x - top), share = exp2_fast(weight.x - top);
-    float total = fmaf(old.y, decay, share), x[8];
+    Cell pairs = {newest.x, newest.y, newest.z, newest.w};
+    float top = fmaxf(old.x, weight.x);
+    float decay = exp2_fast(old.x - top);
+    float share = exp2_fast(weight.x - top);
+    float total = fmaf(old.y, decay, share);
+    float x[CELL_COLUMNS];
     float* sums = carry.sums[cell];
-    UNROLL for (int i = 0; i < 8; ++i)
-      sums[i] = x[i] = fmaf(unpack(true, pairs[i / 2], i % 2), share * weight.y, first ? 0 : sums[i] * decay);
+    UNROLL for (int i = 0; i < CELL_COLUMNS; ++i) {
+      x[i] = fmaf(unpack(true, pairs[i / 2], i % 2), share * weight.y, first ? 0 : sums[i] * decay);
+      sums[i] = x[i];
+    }
     __syncwarp();  // all have read the totals
-    if (cell % 8 == 0) carry.totals[cell / 8] = {top, total};
+    if (cell % SET_CELLS == 0) carry.totals[cell / SET_CELLS] = {top, total};
     if (uniform(last)) finish_cell(args, split, cell, x, total == 0 ? 0 : 1 / total, top + __log2f(total));
   }
   sync(ALL_ACCUMULATORS, CARRIERS);  // the newest may be replaced
 }
 
 // The end of a stretch: the output if the request is this worker's alone, and a partial if not.
-template <class Results>
-DEVICE void finish(const Arguments& args, const Split& split, const Stretch& stretch, const Results& out, float unit, const Handoff& handoff) {
+template <class Results> DEVICE void finish(const Arguments& args, const Split& split, const Stretch& stretch,
+                                            const Results& out, float unit, const Handoff& handoff) {
   bool joined = uniform(split.tokens) > args.shapes.stretch;
   if (joined || uniform(split.workers) > 1) {
     store_partial(joined ? carry_of(args).newest : Partials(args, split).of(split.rank), out, unit, handoff);

@@ -1,83 +1,100 @@
-// The second product: out^T[512 columns, ROWS] += V^T @ p, in steps of 16 tokens by 64 columns.
-// A side is half of the columns. An accumulator has one side or both.
+// The second product: out^T[LATENT, ROWS] += V^T @ p. A wgmma takes a step of the tokens by a strip of the columns.
 #pragma once
-#include "scores.cuh"
+#include "shared.cuh"
 
-constexpr int VALUE_ROUND = 64 / ROWS;  // steps that are decoded together
-constexpr int SIDES = 2 / ACCUMULATORS;
-using Output = float[SIDES][4][RESULTS];  // for each side, 4 times the warp's 16 columns, by all rows
+constexpr int OWN_SIDES = SIDES / ACCUMULATORS;
+using Side = float[STRIPS][RESULTS];  // the warp's WARP_M columns of each strip, by all rows
+using Output = Side[OWN_SIDES];
 
-DEVICE u32 side(int own) { return SIDES == 2 ? own : threadIdx.x / WARPGROUP - FIRST_ACCUMULATOR; }
+DEVICE u32 side(int own) { return OWN_SIDES == SIDES ? own : threadIdx.x / WARPGROUP - FIRST_ACCUMULATOR; }
 
-// The first of the 16 columns in a warp's out[side][m].
-DEVICE u32 first_column(u32 side, u32 warp, int m) {
-  if (UPRIGHT) return side * 256 + 64 * warp + 8 * m;
-  u32 own = FAMILY == PLAIN ? 64 * m + 16 * warp : FAMILY == MXFP4 ? 32 * Mxfp4::block(warp, m / 2) + m % 2 * 16 : 64 * warp + 16 * m;
-  return side * 256 + own;
+DEVICE u64 probabilities(const Handoff& handoff, int step) {
+  constexpr int MATRIX_BYTES = MATRIX * CHUNK_BYTES;
+  return advance(descriptor(handoff.p, ROWS * CHUNK_BYTES, MATRIX_BYTES, false), step * ROWS * STEP_BYTES);
 }
 
-DEVICE u64 probabilities(const Handoff& handoff, int sixteen) {
-  return advance(descriptor(handoff.p, ROWS * 16, 128, false), sixteen * 2 * ROWS * 16);
-}
-
-// A thread gets columns quad() and quad() + 8 of each 16.
-DEVICE void accumulate_plain(Output& out, const u8* tile, const Handoff& handoff) {
-  u64 values = Panels<TILE>::operand(tile);
+// Where the tensor cores read the tile as it is. A thread gets columns quad() and quad() + MATRIX of the warp's.
+DEVICE void accumulate_panels(Output& out, const u8* tile, const Handoff& handoff) {
+  static_assert(MMA_M == PANEL_COLUMNS, "a strip is a panel");
+  u64 values = TilePanels::operand(tile);
   wgmma_begin();
-  ROLLED for (int sixteen = 0; sixteen < 4; ++sixteen)
-    UNROLL for (int m = 0; m < 4 * SIDES; ++m)
-      wgmma_shared<IN_FP16, true>(out[m / 4][m % 4], advance(values, m * Panels<TILE>::PANEL_BYTES + sixteen * 16 * 128),
-                                  probabilities(handoff, sixteen), true);
+  ROLLED for (int step = 0; step < TILE_STEPS; ++step) {
+    UNROLL for (int m = 0; m < STRIPS * OWN_SIDES; ++m) {
+      u64 strip = advance(values, m * TilePanels::PANEL_BYTES + step * STEP * LINE_BYTES);
+      wgmma_shared<IN_FP16, true>(out[m / STRIPS][m % STRIPS], strip, probabilities(handoff, step), true);
+    }
+  }
   wgmma_commit();
 }
 
-// Bytes are transposed two at a time, so a thread gets columns 2 * quad() and the next of each 16.
-template <class F> DEVICE void accumulate_bytes(Output& out, const u8* tile, const Handoff& handoff) {
-  constexpr int AHEAD = (VALUE_ROUND + 1) / 2, LOADS = 8 * SIDES;
-  u32 words[LOADS][4];
-  auto offset = [](u32 token, u32 side, u32 m, u32 warp) {
-    return FAMILY == MXFP4 ? widened_offset(token, side, m, warp) : F::offset(token, 16 * side + 4 * warp, m);
+// Where it has a byte for each value. Bytes are transposed two at a time, so a thread gets columns 2 * quad() and the
+// next of the warp's. The products go by strips, then steps, then sides; a load has the bytes of two.
+template <class F> DEVICE void accumulate_bytes(Output& out, const u8* bytes, const Handoff& handoff) {
+  constexpr int AT_ONCE = MMA_M / ROWS;  // products that are decoded together
+  constexpr int AHEAD = (AT_ONCE + 1) / 2;
+  constexpr int SIDE_PRODUCTS = TILE_STEPS * STRIPS;
+  constexpr int SIDE_LOADS = SIDE_PRODUCTS / 2;
+  constexpr int STEP_LOADS = STRIPS / 2;
+  constexpr int LOADS = SIDE_LOADS * OWN_SIDES;
+  Fragment words[LOADS];
+  const u8* rows[STEP_LOADS];
+  UNROLL for (int i = 0; i < STEP_LOADS; ++i) {
+    rows[i] = bytes + F::value_offset(lane() % STEP, side(0), 2 * i + lane() / STEP, warp());
+  }
+  auto read = [&](int i) {
+    u32 offset = F::value_offset(i / STEP_LOADS % TILE_STEPS * STEP, i / SIDE_LOADS, 0, 0);
+    load_transposed(words[i], rows[i % STEP_LOADS] + offset);
   };
-  const u8* rows[2];
-  UNROLL for (int i = 0; i < 2; ++i)
-    rows[i] = (FAMILY == MXFP4 ? handoff.widened : tile) + offset(lane() % 16, side(0), 2 * i + lane() / 16, warp());
-  auto read = [&](int i) { load_transposed(words[i], rows[i % 2] + offset(i / 2 % 4 * 16, i / 8, 0, 0)); };  // steps 2 * i and the next
-  UNROLL for (int i = 0; i < AHEAD; ++i) read(i);
-  UNROLL for (int first = 0; first < 2 * LOADS; first += VALUE_ROUND) {
-    u32 a[VALUE_ROUND][4];
-    UNROLL for (int step = first; step < first + VALUE_ROUND; ++step) {
-      if (step % 2 == 0 && step / 2 + AHEAD < LOADS) read(step / 2 + AHEAD);
-      UNROLL for (int k = 0; k < 2; ++k) {  // tokens 0 to 7, then 8 to 15
-        u32 &even = a[step - first][2 * k], &odd = a[step - first][2 * k + 1];
-        F::values(words[step / 2][step % 2 * 2 + k], even, odd);
-        if constexpr (FAMILY == FP8_BLOCK) {
-          u32 ratios = ((const u32*)handoff.ratios[2 * side(step / 16) + warp() / 2])[step / 4 % 4 * 8 + 4 * k + in_quad()];
-          even = times_fp16(even, ratios), odd = times_fp16(odd, ratios);
+  UNROLL for (int i = 0; i < AHEAD; ++i) {
+    read(i);
+  }
+  UNROLL for (int first = 0; first < 2 * LOADS; first += AT_ONCE) {
+    Fragment a[AT_ONCE];
+    UNROLL for (int product = first; product < first + AT_ONCE; ++product) {
+      if (product % 2 == 0 && product / 2 + AHEAD < LOADS) read(product / 2 + AHEAD);
+      UNROLL for (int later = 0; later < 2; ++later) {
+        u32& even = a[product - first][2 * later];
+        u32& odd = a[product - first][2 * later + 1];
+        F::values(words[product / 2][product % 2 * 2 + later], even, odd);
+        if constexpr (F::RATIOS > 0) {
+          u32 pair = product / STRIPS % TILE_STEPS * (STEP / 2) + QUAD * later + in_quad();
+          F::apply_ratios(even, odd, handoff.ratios, side(product / SIDE_PRODUCTS), pair);
         }
       }
     }
     pin(a);
     wgmma_begin();
-    UNROLL for (int step = first; step < first + VALUE_ROUND; ++step)
-      wgmma<true>(out[step / 16][step % 4], a[step - first], probabilities(handoff, step / 4 % 4), true);
+    UNROLL for (int product = first; product < first + AT_ONCE; ++product) {
+      u64 p = probabilities(handoff, product / STRIPS % TILE_STEPS);
+      wgmma<true>(out[product / SIDE_PRODUCTS][product % STRIPS], a[product - first], p, true);
+    }
     wgmma_commit();
     wgmma_wait<1>();
   }
 }
 
-DEVICE void scale_row(Output& out, int r, float factor) {
-  UNROLL for (int m = 0; m < 4 * SIDES; ++m)
-    UNROLL for (int half = 0; half < 2; ++half) out[m / 4][m % 4][r / 2 * 4 + r % 2 + 2 * half] *= factor;
+DEVICE void decay_row(Output& out, int r, float decay) {
+  UNROLL for (int m = 0; m < STRIPS * OWN_SIDES; ++m) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      out[m / STRIPS][m % STRIPS][result_of(r, half)] *= decay;
+    }
+  }
 }
 
 template <class F = Format> DEVICE void accumulate(Output& out, Shared& shared, TileTurn turn, const Handoff& handoff) {
   const u8* tile = shared.tiles[turn.stage];
-  if (uniform(handoff.decayed))
-    UNROLL for (int r = 0; r < OWN_ROWS; ++r) scale_row(out, r, handoff.decays[row(r)]);
+  if (uniform(handoff.decayed)) {
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+      decay_row(out, r, handoff.decays[row(r)]);
+    }
+  }
   pin(out);
-  if constexpr (F::FAMILY == PLAIN) accumulate_plain(out, tile, handoff);
-  else accumulate_bytes<F>(out, tile, handoff);
+  if constexpr (F::DECODES) {
+    accumulate_bytes<F>(out, F::WIDENS ? handoff.widened : tile, handoff);
+  } else {
+    accumulate_panels(out, tile, handoff);
+  }
   wgmma_wait<0>();
   pin(out);
-  if (FAMILY != MXFP4) shared.tile_ring.release(turn);
+  if constexpr (!F::WIDENS) shared.tile_ring.release(turn);
 }

@@ -1,0 +1,49 @@
+// Results are stored in cells. A cell is a chunk of shorts: the pairs of columns that one thread has of one row, a
+// pair from each strip of a side. This is where they belong in the output.
+#pragma once
+#include "schedule.cuh"
+
+constexpr int CELL_PAIRS = CHUNK_WORDS;
+constexpr int CELL_COLUMNS = 2 * CELL_PAIRS;
+static_assert(STRIPS == CELL_PAIRS, "a cell has a pair from each strip of a side, which needs 512 latent values");
+using Cell = u32[CELL_PAIRS];
+
+// A row's cells go by quads, then warps, then sides. A warp's of one side make a set.
+constexpr u32 SET_CELLS = QUADS;
+constexpr u32 SIDE_CELLS = WARPS * SET_CELLS;
+constexpr u32 ROW_CELLS = LATENT / CELL_COLUMNS;
+constexpr u32 ROW_SETS = ROW_CELLS / SET_CELLS;
+
+DEVICE uint4 as_chunk(const Cell& pairs) { return {pairs[0], pairs[1], pairs[2], pairs[3]}; }
+
+// The first of the columns in which a set has its pairs number m.
+DEVICE u32 first_column(u32 side, u32 warp, int m) {
+  if constexpr (UPRIGHT) return side * SIDE_COLUMNS + SET_CELLS * CELL_COLUMNS * warp + MATRIX * m;
+  u32 own = Format::first_column(warp, m);
+  return side * SIDE_COLUMNS + own;
+}
+
+// Where a cell's first pair belongs in the output.
+DEVICE u16* place_of(const Arguments& args, const Split& split, u32 row, u32 side, u32 warp, u32 quad) {
+  u32 in_set;
+  if constexpr (UPRIGHT) {
+    in_set = quad / QUAD * (QUAD * CELL_COLUMNS) + quad % QUAD * 2;
+  } else if constexpr (Format::DECODES) {
+    in_set = 2 * quad;
+  } else {
+    in_set = quad % 2 * MATRIX + quad / 2 * 2;  // quads have traded columns to make neighbours
+  }
+  return (u16*)(args.out + split.offset(args.shapes, args.shapes.out, row)) + first_column(side, warp, 0) + in_set;
+}
+
+DEVICE void store_cell(u16* place, const Cell& pairs) {
+  UNROLL for (int m = 0; m < CELL_PAIRS; ++m) {
+    *(u32*)(place + first_column(0, 0, m)) = pairs[m];
+  }
+}
+
+DEVICE void store_lse(const Arguments& args, const Split& split, u32 row, float base_2) {
+  const Shapes& shapes = args.shapes;
+  args.lse[(split.entry * shapes.q_len + split.first_query) * shapes.heads.value + split.first_row + row] =
+      base_2 * LN_2;
+}

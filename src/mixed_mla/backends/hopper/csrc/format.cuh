@@ -1,0 +1,12 @@
+// The format that the kernel is compiled for. formats/common.cuh says what its file defines.
+#pragma once
+#include FORMAT_FILE
+
+constexpr bool IN_FP16 = Format::IN_FP16;
+constexpr bool UPRIGHT = !Format::DECODES && ROWS == MMA_M;  // see fragments.cuh
+
+static_assert(Format::DECODES || (ELEMENT_BITS == SHORT_BITS && !BLOCK), "the tensor cores read only plain shorts");
+static_assert(Format::ROTARY_IN_BF16 == (CODED < WIDTH), "rotary values that are not coded are bf16");
+static_assert(!BLOCK || Format::WIDENS || Format::RATIOS, "the second product needs the block scales in some form");
+static_assert(Format::RATIOS == 0 || Format::RATIOS == QUAD, "each thread of a quad has one of Tokens::ratios");
+static_assert(!Format::COPIES_RUNS || SCALES_APART, "copy_run copies scales too");

@@ -1,0 +1,176 @@
+// MXFP4 is widened once, to e5m2 bytes with the block's ratio applied. e5m2 is the high byte of fp16.
+#pragma once
+#include "formats/packed.cuh"
+#include "scale_rows.cuh"
+
+// Factors that the compiler cannot see. It would turn their products into shifts, which queue for the
+// same half-rate pipe as prmt; as multiplications they run beside it.
+__constant__ u32 times_128 = 128;
+__constant__ u32 fp16_ones = 0x3C003C00;
+
+// The e5m2 bytes of 0, 0.5, 1, 1.5 and of 2, 3, 4, 6, times 2^13 * scale / largest. That is exact down to a ratio
+// of 2^-26; smaller ratios are raised to it.
+struct Table {
+  static constexpr float UNIT = -0x1p-13f;     // the values come out negated
+  static constexpr int TOP_EXPONENT = 28;      // of 1 in e5m2, with its bias, at a ratio of 1
+  static constexpr int LEAST_EXPONENT = 2;     // 0.5 is still a normal number
+  static constexpr u32 LOW_STEP = 0x04040400;  // what doubling adds to the bytes
+  static constexpr u32 HIGH_STEP = 0x04040404;
+  static constexpr u32 LOW_BASE = 0x01FFFC00;  // what they would be at an exponent of 0
+  static constexpr u32 HIGH_BASE = 0x0A080604;
+  static constexpr u32 ONES = 0x01010101;
+  static constexpr u32 MAGNITUDES = 0x77777777;
+
+  u32 low, high, ones;
+
+  DEVICE Table(int scale, int largest) {
+    u32 exponent = max(scale + (TOP_EXPONENT - largest), LEAST_EXPONENT);
+    low = exponent * LOW_STEP + LOW_BASE;
+    high = exponent * HIGH_STEP + HIGH_BASE;
+    ones = ONES + (largest >> BYTE_BITS);  // adds 0: a plain constant would be reloaded before every prmt
+  }
+  // Four nibbles as four bytes, negated: one prmt finds the magnitudes, one gives 1 for each positive nibble.
+  DEVICE u32 look_up(u32 nibbles, u32 magnitudes) const {
+    return permute(low, high, magnitudes) + permute(ones, ONES, nibbles) * times_128;
+  }
+  DEVICE void widen(u32 word, u32& first, u32& second) const {
+    u32 magnitudes = word & MAGNITUDES;  // never an fp16 NaN, so a product with 1 moves its bits unchanged
+    first = look_up(word, magnitudes);
+    second = look_up(high_half(word), high_times(magnitudes, fp16_ones));
+  }
+};
+
+// A thread of a quad widens a quarter of each of its two tokens, half a word to a step: two whole blocks of each
+// side, then half of a rotary block.
+struct Format : Packed {
+  static constexpr bool COPIES_RUNS = true;  // it is bound by instructions, and that takes the fewest
+  static constexpr bool WIDENS = true;
+  static constexpr bool RELATIVE_SCORES = true;
+
+  static constexpr int LATENT_BLOCKS = LATENT / BLOCK;
+  static constexpr int SIDE_BLOCKS = LATENT_BLOCKS / SIDES;
+  static constexpr int WHOLE_BLOCKS = LATENT_BLOCKS / QUAD;  // of a thread
+  static constexpr int OWN_BLOCKS = WHOLE_BLOCKS + 1;
+  static constexpr int BLOCK_STEPS = 2 * CHUNK_WORDS;  // a step takes half a word, and widens it to a word
+  static constexpr int SIDE_STEPS = LATENT_STEPS / SIDES;
+  static constexpr u32 NAN_SCALE = 0xFF;
+  static_assert(ELEMENT_BITS == 4 && CODED == WIDTH && BLOCK == 2 * CHUNK_BYTES, "a chunk is a block of nibbles");
+  static_assert(SCALES_APART && SCALE_BYTES == WIDTH / BLOCK, "each block has a byte in `scales`");
+  static_assert(SIDE_BLOCKS == 2 * QUAD && ROTARY / BLOCK == QUAD / 2,
+                "a quad shares out the blocks of 512 latent and 64 rotary values");
+
+  static DEVICE float unit(const u8*) { return Table::UNIT; }
+  static DEVICE void keys(u32 word, u32& first, u32& second) {
+    first = permute(word, 0, 0x1404);
+    second = permute(word, 0, 0x3424);
+  }
+  static DEVICE void values(u32 word, u32& even, u32& odd) {
+    constexpr u32 HIGH_BYTES = 0xFF00FF00;
+    even = permute(word, 0, 0x2404);
+    odd = word & HIGH_BYTES;
+  }
+
+  // Thread t of a quad takes blocks in_side(t, 0) and in_side(t, 1) of a side, which keeps the reads of
+  // neighbouring tokens in different banks. In the second product, warp t has the same ones.
+  static DEVICE u32 in_side(u32 t, u32 i) { return t % 2 + t / 2 * QUAD + 2 * i; }
+  static DEVICE u32 own_block(int i) {
+    return i < WHOLE_BLOCKS ? i / 2 * SIDE_BLOCKS + in_side(in_quad(), i % 2) : LATENT_BLOCKS + in_quad() / 2;
+  }
+  static DEVICE u32 first_column(u32 warp, int strip) { return BLOCK * in_side(warp, strip / 2) + strip % 2 * WARP_M; }
+
+  // Chunk QUAD * i + t of a widened side is the i-th from thread t of a quad.
+  static DEVICE u32 value_offset(u32 token, u32 side, u32 i, u32 t) {
+    u32 line = token * LATENT + side * SIDE_COLUMNS + i / 2 * LINE_BYTES;
+    u32 chunk = (i % 2 * QUAD + t) ^ (token % 2 * QUAD + token / 2 % QUAD);
+    return line + chunk * CHUNK_BYTES;
+  }
+
+  // A panel holds two blocks. Each part goes to the step that widens it, and the word of the thread that does.
+  static DEVICE Place query_place(u32 panel, u32 part) {
+    constexpr int SIDE_PANELS = LATENT_PANELS / SIDES;
+    u32 chunk = part % PANEL_STEPS * STEP_CHUNKS;
+    if (panel >= LATENT_PANELS) return {panel, chunk, part / PANEL_STEPS, false};
+    u32 to = panel / SIDE_PANELS * SIDE_PANELS + panel % 2 * 2 + part / PANEL_STEPS % 2;
+    return {to, chunk, part / BLOCK_STEPS + panel / 2 % 2 * 2, false};
+  }
+
+  // A token's scales start anywhere in a chunk. Twins copy a chunk of them each. Returns that start.
+  static DEVICE u32 copy_scales(const Arguments& args, const u8* row, bool real, u8* to) {
+    static_assert(SCALE_BYTES == CHUNK_BYTES + 2, "one byte at most reaches a third chunk, with 576 values a token");
+    u32 start = real ? u64(row) % CHUNK_BYTES : 0;
+    u32 chunk = in_group() / GROUP_TOKENS;
+    row -= u64(row) % CHUNK_BYTES;
+    copy_scale_chunk(args, to + CHUNK_BYTES * chunk, row + CHUNK_BYTES * chunk,
+                     real ? min(start + SCALE_BYTES - CHUNK_BYTES * chunk, u32(CHUNK_BYTES)) : 0);
+    if (start == CHUNK_BYTES - 1 && chunk == 1) copy_scale_chunk(args, to + 2 * CHUNK_BYTES, row + 2 * CHUNK_BYTES, 1);
+    return start;
+  }
+
+  // Those of the thread's blocks. `tops` gets the largest for each token.
+  static DEVICE void read_scales(u32 (&scales)[OWN_BLOCKS][2], u32 (&tops)[2], const Tokens& tokens, const u8* rows) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const u8* row = scale_row(rows, token(half), tokens.marks[half]);
+      tops[half] = EXPONENT_BIAS + SMALLEST_EXPONENT;
+      UNROLL for (int i = 0; i < OWN_BLOCKS; ++i) {
+        scales[i][half] = row[own_block(i)];
+        tops[half] = max(tops[half], scales[i][half]);
+      }
+    }
+  }
+
+  // The largest of all the quad's scales, for each token.
+  static DEVICE void find_largest(int (&largest)[2], const u32 (&tops)[2], Tokens& tokens) {
+    u32 top = tops[0] + (tops[1] << SHORT_BITS);
+    UNROLL for (int step = 1; step < QUAD; step *= 2) {
+      top = max_halves(top, __shfl_xor_sync(ALL_LANES, top, step));
+    }
+    largest[0] = top & LOW_SHORT;
+    largest[1] = top >> SHORT_BITS;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      tokens.exponents[half] = largest[half] - EXPONENT_BIAS;
+      if (largest[half] == NAN_SCALE) tokens.marks[half] = NAN_BITS;
+    }
+  }
+
+  template <class Before> static DEVICE void multiply(Scores& s, Tokens& tokens, const u8* q, const u8* tile,
+                                                      const u8* scale_rows, u8* widened, Before before) {
+    const u8* first_block = tile + offset(token(0), 0, own_block(0));
+    u8* first_widened[2] = {widened + value_offset(token(0), 0, 0, in_quad()),
+                            widened + value_offset(token(0), 0, 1, in_quad())};
+    alignas(CHUNK_BYTES) u32 words[2][OWN_BLOCKS * CHUNK_WORDS], bytes[2][CHUNK_WORDS];
+    auto read = [&](int i) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        u32* to = words[half] + CHUNK_WORDS * i;
+        if (i < WHOLE_BLOCKS) {
+          *(uint4*)to = *(const uint4*)(first_block + offset(MATRIX * half, i / 2 * SIDE_BLOCKS, i % 2 * 2));
+        } else {
+          const u8* rotary = tile + offset(token(0), LATENT_BLOCKS, 0) + offset(MATRIX * half, 0, 0);
+          *(uint2*)to = ((const uint2*)rotary)[in_quad()];
+        }
+      }
+    };
+    u32 scales[OWN_BLOCKS][2], tops[2];
+    int largest[2];
+    read_scales(scales, tops, tokens, scale_rows);
+    read(0);
+    find_largest(largest, tops, tokens);
+
+    auto decode = [&](int step, Fragment& a) {
+      int block = step / BLOCK_STEPS;
+      int word = step % CHUNK_WORDS;
+      if (step % BLOCK_STEPS == BLOCK_STEPS - ROUND) read(block + 1);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        u32* wide = bytes[half];
+        if (step % 2 == 0) {
+          Table(scales[block][half], largest[half]).widen(words[half][step / 2], wide[word], wide[word + 1]);
+        }
+        if (word == CHUNK_WORDS - 2 && step < LATENT_STEPS) {  // a chunk is whole
+          u8* first = first_widened[step / CHUNK_WORDS % 2];
+          *(uint4*)(first + value_offset(MATRIX * half, step / SIDE_STEPS, block % 2 * 2, 0)) = *(uint4*)wide;
+        }
+        keys(wide[word], a[half], a[2 + half]);
+      }
+    };
+    multiply_steps<Format>(s, q, decode, before);
+  }
+};

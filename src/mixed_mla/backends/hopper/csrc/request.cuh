@@ -1,0 +1,67 @@
+// A request's queries and tokens, as the index tensors give them.
+#pragma once
+#include "arguments.cuh"
+#include "sizes.cuh"
+
+constexpr u32 MAX_LENGTH = 1 << 30;
+
+// Whatever the tensors hold, a request's ranges lie inside them.
+struct Request {
+  int entry, first_query, q_len;  // its place in q
+  int list;                       // under Sparse, which of the entry's lists
+  int first, length;              // its first slot, or the first index of its pages
+  bool bad;                       // a value was out of range: it gets one token, of NaN
+
+  Request() = default;
+  DEVICE Request(const Arguments& args, int number) {
+    const Shapes& shapes = args.shapes;
+    entry = MODE == SLOTS ? shapes.lists.quotient(number) : number;
+    list = MODE == SLOTS ? shapes.lists.remainder(number) : 0;
+    first_query = list;
+    bool spans = MODE == CONTIGUOUS || (MODE == PAGES && shapes.indptr.given);
+    bool packed = MODE != SLOTS && shapes.q_indptr.given;
+
+    // All loads start before any is waited for.
+    Index span[2], queries[2];
+    Index count = shapes.lengths.load(args.lengths, entry, list);
+    UNROLL for (int i = 0; i < 2 && MODE != SLOTS; ++i) {
+      span[i] = shapes.indptr.load(args.indptr, number + i);
+      queries[i] = shapes.q_indptr.load(args.q_indptr, number + i);
+    }
+    first = span[0].value(shapes.indptr.wide);
+    int end = spans ? span[1].value(shapes.indptr.wide) : shapes.list_length;
+    int given = count.value(shapes.lengths.wide);
+    if (packed) first_query = queries[0].value(shapes.q_indptr.wide);
+    int end_query = packed ? queries[1].value(shapes.q_indptr.wide) : first_query + queries_of_each(shapes);
+
+    q_len = 0 <= first_query && first_query <= end_query && end_query <= shapes.queries ? end_query - first_query : 0;
+    bad = first < 0 || end < first || end > (MODE == CONTIGUOUS ? shapes.slots : shapes.list_length);
+    u32 page = MODE == PAGES ? shapes.page_size.value : 1;
+    i64 room = u64(u32(end) - u32(first)) * page;
+    i64 wanted = shapes.lengths.given ? given : room;
+    if (MODE == PAGES && shapes.last_page) wanted = with_last_page(room, page, given);
+    bad |= u64(wanted) > u64(room) || u64(wanted) > MAX_LENGTH;
+    length = bad ? 1 : wanted;
+  }
+  static DEVICE int queries_of_each(const Shapes& shapes) { return MODE == SLOTS ? 1 : shapes.q_len; }
+  // The length, where only the tokens of the last page are given.
+  static DEVICE i64 with_last_page(i64 room, u32 page, int given) {
+    if (room == 0) return 0;
+    return given < 0 ? -1 : room - page + given;
+  }
+
+  // All lanes have read the same one.
+  DEVICE void share() {
+    first_query = uniform(first_query);
+    q_len = uniform(q_len);
+    first = uniform(first);
+    length = uniform(bad ? -1 : length);
+    bad = length < 0;
+    length = bad ? 1 : length;
+  }
+  DEVICE u32 tiles() const { return (max(length, 1) + TILE - 1u) / TILE; }
+  DEVICE u32 rows(const Shapes& shapes) const { return q_len * shapes.heads.value; }
+  DEVICE u32 passes(const Shapes& shapes) const {
+    return shapes.crew.quotient((rows(shapes) + ROWS - 1) / ROWS + shapes.crew.value - 1);
+  }
+};
