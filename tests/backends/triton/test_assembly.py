@@ -9,8 +9,9 @@ pytest.importorskip("triton")
 import triton.language as tl
 from assembly import summarise
 
+from mixed_mla import formats
 from mixed_mla.backends.triton import jit, merging, quantize
-from mixed_mla.backends.triton.shapes import BITS, Shape
+from mixed_mla.backends.triton.shapes import Shape
 
 SHARED_KB = {
     "gfx942": 64,
@@ -57,8 +58,8 @@ def test_the_main_loop_uses_matrix_cores_and_wide_loads_and_spills_nothing(shape
 def test_the_small_kernels_compile(arch):
     binary = "hsaco" if arch.startswith("gfx") else "cubin"
     compiled = [jit.compile_kernel(merging.merge, merging.Values(tl.bfloat16), arch)] + [
-        jit.compile_kernel(kernel, quantize.Encoding(format, tl.bfloat16), arch, **quantize.OPTIONS)
+        jit.compile_kernel(kernel, quantize.encoding_of(format, tl.bfloat16), arch, **quantize.OPTIONS)
         for kernel in (quantize.append, quantize.gather)
-        for format in BITS
+        for format in formats.FORMATS.values()
     ]
     assert all(kernel.asm[binary].startswith(b"\x7fELF") for kernel in compiled)

@@ -7,6 +7,10 @@ import torch
 from support import INTERPRETED, assert_same_bits, assert_solves, every_format, ints, pair, rope_apart
 
 import mixed_mla as mla
+from mixed_mla import formats
+from mixed_mla.backends import triton as backend
+from mixed_mla.cache import pool_of
+from mixed_mla.formats.elements import E4M3_FNUZ, E8M0, FP16
 from mixed_mla.testing import make_problem
 
 Card = pytest.importorskip("interpreter").Card
@@ -82,6 +86,30 @@ def test_append_and_dequantize_match_the_definition(format):
         values = mla.dequantize(got, slots, backend="triton")
     assert_same_bits(got.data.view(torch.uint8), want.data.view(torch.uint8))
     assert_same_bits(values, mla.dequantize(want, slots))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "blocks"),
+    [
+        ("fp8_block", {"element": E4M3_FNUZ, "rotary": FP16}, {"size": 16, "scale": E8M0, "peak": 240}),
+        ("mxfp4", {}, {"size": 16, "scale": FP16, "peak": 6, "least_exponent": -3}),
+    ],
+)
+def test_append_and_gather_follow_a_description_that_no_format_has(monkeypatch, name, changes, blocks):
+    known = formats.FORMATS[name]
+    blocks, widths = replace(known.blocks, **blocks), formats.Widths(256, 32)
+    format = replace(known, name=f"unlike_{name}", blocks=blocks, widths=widths, **changes)
+    monkeypatch.setitem(formats.FORMATS, format.name, format)
+    kv = torch.randn(2, widths.total) * 2 ** (12 * torch.rand(2, widths.total) - 10)
+    kv[1, :16], kv[1, 40] = 0, torch.inf
+    data, scales = format.encode(kv, None)
+    blank = None if scales is None else torch.zeros_like(scales)
+    cache, values = mla.KVCache(torch.zeros_like(data), format.name, scales=blank), torch.empty_like(kv)
+    with Card().plugged_in():
+        backend.build_append(pool_of(cache), kv.dtype)(cache, kv, None, None)
+        backend.build_gather(pool_of(cache), kv.dtype)(cache, values, None, None)
+    assert_same_bits(cache.data, data)
+    assert_same_bits(values, format.decode(data, scales, kv.dtype))
 
 
 def test_merge_passes_over_an_empty_part():

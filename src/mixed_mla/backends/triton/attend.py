@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from .arguments import Sizes, Tensors, pointer, quotient
+from .elements import exponent_of
 from .partials import NO_PEAK, clear_partial, finish
-from .planes import exponent_of, fp4_factors
+from .planes import fp4_factors
 from .rows import Split, load_query
 from .schedule import MAX_LENGTH, Request, find_share, read_request, tiles_of
 from .shapes import LARGEST_SCALE, LATENT, ROTARY, ROWS

@@ -6,6 +6,7 @@ Triton's own launch would look at each argument's value at each call, and compil
 import hashlib
 import inspect
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 
@@ -27,15 +28,22 @@ def describe(device: torch.device) -> tuple[str, int]:
 
 
 class Constants:
-    """An object's public attributes, as kernels need them. They are all in the key of Triton's disk cache."""
+    """An object's public attributes, as kernels need them, and in turn those of each dataclass among them.
+
+    They are all in the key of Triton's disk cache. So is the code of a jit function among them, with all that
+    it calls: Triton itself follows only the functions that a kernel names.
+    """
 
     def __init__(self, source: object) -> None:
-        members = {name: getattr(source, name) for name in dir(source) if not name.startswith("_")}
-        values = {name: value for name, value in members.items() if not inspect.isroutine(value)}
-        self.cache_key = hashlib.sha256(repr(values).encode()).hexdigest()
-        for name, value in values.items():
+        keys = {}
+        for name in dir(source):
+            if name.startswith("_") or inspect.isroutine(value := getattr(source, name)):
+                continue
+            value = Constants(value) if is_dataclass(value) else value
+            keys[name] = value.cache_key if isinstance(value, triton.JITFunction) else value
             wrapped = tl.tuple([*map(tl.constexpr, value)]) if type(value) is tuple else tl.constexpr(value)
             setattr(self, name, wrapped)
+        self.cache_key = hashlib.sha256(repr(keys).encode()).hexdigest()
 
     def __repr__(self) -> str:
         return self.cache_key

@@ -127,18 +127,31 @@ class Launcher:
 
 
 def build_transfer(name: str, pool: Pool, dtype: torch.dtype) -> Transfer:
-    encoding, size = quantize.Encoding(pool.format.name, FLOATS[dtype]), dtype.itemsize
+    encoding, size = quantize.encoding_of(pool.format, FLOATS[dtype]), dtype.itemsize
     kernel = jit.load(getattr(quantize, name), encoding, pool.data.device, **quantize.OPTIONS)
-    strides, page_size = _slot_strides(pool), divisor(pool.page_size)
+    data_strides, rope_strides, scale_strides = _slot_strides(pool)
+    page_size, rotary_offset = divisor(pool.page_size), pool.widths.latent * size
 
     def transfer(cache: KVCache, latent: Tensor, rotary: Tensor | None, slots: Tensor | None) -> None:
-        rotary, offset = (latent, pool.widths.latent * size) if rotary is None else (rotary, 0)
-        arguments = quantize.Transfer._make([
-            *cache_addresses(cache), address(slots), latent.data_ptr(), rotary.data_ptr() + offset, *strides,
-            0 if slots is None else slots.stride(0) * slots.itemsize,
-            latent.stride(0) * size, rotary.stride(0) * size,
-            pool.slots, int(slots is not None and slots.dtype == torch.int64), page_size,
-        ])  # fmt: skip
+        rotary, offset = (latent, rotary_offset) if rotary is None else (rotary, 0)
+        data, rope, scales = cache_addresses(cache)
+        arguments = quantize.Transfer(
+            data=data,
+            rope=rope,
+            scales=scales,
+            slots=address(slots),
+            latent=latent.data_ptr(),
+            rotary=rotary.data_ptr() + offset,
+            data_strides=data_strides,
+            rope_strides=rope_strides,
+            scale_strides=scale_strides,
+            slots_stride=0 if slots is None else slots.stride(0) * slots.itemsize,
+            latent_stride=latent.stride(0) * size,
+            rotary_stride=rotary.stride(0) * size,
+            slot_count=pool.slots,
+            wide=int(slots is not None and slots.dtype == torch.int64),
+            page_size=page_size,
+        )
         kernel((len(latent), 1, 1), arguments)
 
     return transfer
@@ -149,5 +162,14 @@ build_append, build_gather = partial(build_transfer, "append"), partial(build_tr
 
 
 def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
-    parts = merging.Parts._make([*map(address, (outs, lses, out, lse)), *outs.shape])
-    jit.load(merging.merge, merging.Values(FLOATS[out.dtype]), out.device)((len(out), 1, 1), parts)
+    parts, rows, width = outs.shape
+    arguments = merging.Parts(
+        outs=outs.data_ptr(),
+        lses=lses.data_ptr(),
+        out=out.data_ptr(),
+        lse=lse.data_ptr(),
+        parts=parts,
+        rows=rows,
+        width=width,
+    )
+    jit.load(merging.merge, merging.Values(FLOATS[out.dtype]), out.device)((rows, 1, 1), arguments)

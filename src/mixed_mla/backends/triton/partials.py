@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from .arguments import Sizes, Tensors, pointer
-from .planes import exponent_of, interleave, power_of_two
+from .elements import exponent_of, power_of_two
+from .planes import interleave
 from .rows import Split, row_offset, store_lse, store_rows
 from .shapes import LATENT, ROWS
 

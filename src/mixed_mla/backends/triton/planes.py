@@ -12,18 +12,8 @@ The decoders: "native" is AMD's conversion, or none, and gives one plane; "cvt" 
 import triton
 import triton.language as tl
 
+from .elements import fp4_by_bits, fp8_by_bits, power_of_two
 from .shapes import LARGEST_SCALE
-
-
-@triton.jit
-def power_of_two(exponent: tl.tensor) -> tl.tensor:
-    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def exponent_of(x: tl.tensor) -> tl.tensor:
-    """Of a float32 that is not negative."""
-    return (x.to(tl.int32, bitcast=True) >> 23) - 127
 
 
 @triton.jit
@@ -32,14 +22,6 @@ def spread(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
     return tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], TIMES)).reshape(
         x.shape[0], x.shape[1] * TIMES
     )
-
-
-@triton.jit
-def fp8_by_bits(high: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
-    """The high byte of each int16 as fp16: 2^-8 of an e4m3fn, or 2^-7 of an e4m3fnuz."""
-    bits = (high >> 1) & ~0x407F
-    nan = (bits & ~(bits - 1)) >> 15 if FNUZ else (bits + 0x80) & 0x4000
-    return (bits | nan).to(tl.float16, bitcast=True)
 
 
 @triton.jit
@@ -65,12 +47,6 @@ def fp8_plane(words: tl.tensor, PLANE: tl.constexpr, C: tl.constexpr) -> tl.tens
     else:
         plane = fp8_by_bits(words << (8 - 8 * PLANE), C.format == "fp8_fnuz")
     return plane
-
-
-@triton.jit
-def fp4_by_bits(high: tl.tensor) -> tl.tensor:
-    """The highest nibble of each int16 as a float32: 2^-14 of its value."""
-    return ((high >> 3) & ~0x71FF).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from .arguments import RowStrides, Sizes, Tensors, pointer, quotient
-from .planes import deinterleave, exponent_of, fp8_by_bits, power_of_two
+from .elements import exponent_of, fp8_by_bits, power_of_two
+from .planes import deinterleave
 from .shapes import LATENT, ROTARY, ROWS
 
 LN_2 = tl.constexpr(0.6931471805599453)
