@@ -76,6 +76,14 @@ def test_inputs_that_it_cannot_read_are_refused(export):
             custom_kernel((q, kv_data, qo_indptr, kv_indptr.long(), config))
 
 
+@pytest.mark.parametrize(("columns", "message"), [(17, "18 or more"), (36, "each 32"), (40, "each 32")])
+def test_mxfp4_scales_of_another_count_are_refused(export, columns, message):
+    (q, kv_data, *rest), _ = task([9], [1])
+    cache = kv_data["mxfp4"][0], torch.zeros(9, columns, dtype=torch.uint8)
+    with entry_point(export("--format", "mxfp4")) as custom_kernel, pytest.raises(ValueError, match=message):
+        custom_kernel((q, {"mxfp4": cache}, *rest))
+
+
 def test_a_path_that_cannot_be_written_is_named(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["export", "-o", str(tmp_path / "missing" / "submission.py")])

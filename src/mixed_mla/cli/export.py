@@ -14,6 +14,7 @@ from .terminal import UsageError, say
 HELP = "write a one-file submission for the GPU MODE amd-mixed-mla leaderboard"
 
 SOURCES = Path(__file__).parent.parent / "backends" / "triton"
+ENTRY = SOURCES / "entry.py"
 HEADER = """\
 #!POPCORN leaderboard amd-mixed-mla
 #!POPCORN gpu MI355X
@@ -46,9 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace a file that is not an unedited export")
 
 
-def _gather(name: str, imports: set[str], bodies: dict[str, str]) -> None:
-    """Adds a module after those that it imports. Its docstring becomes a comment."""
-    text = (SOURCES / f"{name}.py").read_text(encoding="utf-8")
+def _imported(path: Path, node: ast.ImportFrom) -> Path:
+    """The file that a relative import names."""
+    module = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+    return module / "__init__.py" if module.is_dir() else module.with_suffix(".py")
+
+
+def _gather(path: Path, imports: set[str], bodies: dict[Path, str]) -> None:
+    """Adds a module of SOURCES after those that it imports. Its docstring becomes a comment."""
+    name, text = path.relative_to(SOURCES).as_posix(), path.read_text(encoding="utf-8")
     tree = ast.parse(text)
     nodes = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     for node in nodes:
@@ -56,17 +63,17 @@ def _gather(name: str, imports: set[str], bodies: dict[str, str]) -> None:
             imports.add(ast.unparse(node))
         elif not node.level:
             imports.update(f"from {node.module} import {ast.unparse(alias)}" for alias in node.names)
-        elif node.module and node.module not in bodies:
-            _gather(node.module, imports, bodies)
-    comment = textwrap.indent(f"{name}.py\n{ast.get_docstring(tree)}", "# ", lambda _: True)
-    bodies[name] = "\n".join([comment.replace("# \n", "#\n"), *text.splitlines()[nodes[-1].end_lineno :]])
+        elif (module := _imported(path, node)) not in bodies:
+            _gather(module, imports, bodies)
+    comment = textwrap.indent(f"{name}\n{ast.get_docstring(tree)}", "# ", lambda _: True)
+    bodies[path] = "\n".join([comment.replace("# \n", "#\n"), *text.splitlines()[nodes[-1].end_lineno :]])
 
 
 def source(format: str) -> str:
     imports: set[str] = set()
-    bodies: dict[str, str] = {}
-    _gather("entry", imports, bodies)
-    bodies["entry"] = bodies["entry"].replace('\nFORMAT = "fp8"', f'\nFORMAT = "{format}"')
+    bodies: dict[Path, str] = {}
+    _gather(ENTRY, imports, bodies)
+    bodies[ENTRY] = bodies[ENTRY].replace('\nFORMAT = "fp8"', f'\nFORMAT = "{format}"')
     head = "\n".join([HEADER.format(format=format, version=__version__), *sorted(imports)])
     return "\n\n\n".join([head, *bodies.values()]) + "\n"
 

@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a card that need not be here, and reads their assembly.
 
-`python tests/triton_backend/assembly.py gfx950` prints the counts for each format.
+`python tests/backends/triton/assembly.py gfx950` prints the counts for each format.
 """
 
 import re
@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 import triton
 
-from mixed_mla.backends.triton import jit, plan
-from mixed_mla.backends.triton.shapes import BITS, Shape
+from mixed_mla.backends.triton import SERVES, jit, plan
+from mixed_mla.backends.triton.elements import BF16, FP16
+from mixed_mla.backends.triton.formats import TRAITS
+from mixed_mla.backends.triton.shapes import Shape
 
 NOTABLE = re.compile(
     r"v_mfma|v_cvt_\w*fp[48]|(buffer|global)_load|scratch_|ds_|s_barrier|HMMA|BAR|LD[GSL]|ST[SL]"
@@ -24,6 +26,13 @@ class Summary(NamedTuple):
     registers: int
     shared_bytes: int
     loop: Counter  # the opcodes that a warp runs for a tile
+
+
+def shape_for(arch, format, query=None, **others):
+    """`query` names the format whose element q has. By default that is the result's."""
+    result = FP16 if "fp16" in (format, query) else BF16
+    element = TRAITS[query].element if query else result
+    return Shape(arch, TRAITS[format], *SERVES.widths[0], query=element, result=result, **others)
 
 
 def _amd(compiled):
@@ -62,9 +71,9 @@ def summarise(shape):
 
 def report(shape):
     registers, shared_bytes, loop = summarise(shape)
-    per_token = loop.total() * shape.tile.warps / shape.tokens
+    per_token = loop.total() * shape.tiling.warps / shape.tokens
     print(
-        f"{shape.arch} {shape.format} {shape.mode}: {per_token:.0f} warp instructions a token, "
+        f"{shape.arch} {shape.format.name} {shape.mode}: {per_token:.0f} warp instructions a token, "
         f"{registers} registers, {shared_bytes / 1024:.0f} KB shared\n ",
         *(f"{opcode}:{count}" for opcode, count in loop.most_common() if NOTABLE.match(opcode)),
         flush=True,
@@ -72,5 +81,5 @@ def report(shape):
 
 
 if __name__ == "__main__":
-    for format in BITS:
-        report(Shape(sys.argv[1], format))
+    for format in TRAITS:
+        report(shape_for(sys.argv[1], format))

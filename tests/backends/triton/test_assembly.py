@@ -7,11 +7,10 @@ import pytest
 pytest.importorskip("triton")
 
 import triton.language as tl
-from assembly import summarise
+from assembly import shape_for, summarise
 
 from mixed_mla import formats
 from mixed_mla.backends.triton import jit, merging, quantize
-from mixed_mla.backends.triton.shapes import Shape
 
 SHARED_KB = {
     "gfx942": 64,
@@ -20,15 +19,15 @@ SHARED_KB = {
     "sm_90": 227,
     "sm_100": 227,
 }  # sm_86 shares sm_80's tiles
-RUNS = [Shape(arch, format) for arch in SHARED_KB for format in ("bf16", "fp8", "mxfp4")]
+RUNS = [shape_for(arch, format) for arch in SHARED_KB for format in ("bf16", "fp8", "mxfp4")]
 OTHERS = [
-    Shape("gfx942", "fp8_fnuz", mode="pages", runs=False),
-    Shape("gfx950", "fp8_block", mode="slots", runs=False),
-    Shape("gfx950", "mxfp4", "fp16", mode="pages"),
-    Shape("sm_80", "fp8_block", mode="slots", runs=False),
-    Shape("sm_80", "fp16", "fp8", mode="pages", wide=True),
-    Shape("sm_90", "fp8", mode="pages", runs=False),
-    Shape("sm_100", "fp8_fnuz", "fp8_fnuz", aligned=False),
+    shape_for("gfx942", "fp8_fnuz", mode="pages", runs=False),
+    shape_for("gfx950", "fp8_block", mode="slots", runs=False),
+    shape_for("gfx950", "mxfp4", "fp16", mode="pages"),
+    shape_for("sm_80", "fp8_block", mode="slots", runs=False),
+    shape_for("sm_80", "fp16", "fp8", mode="pages", wide=True),
+    shape_for("sm_90", "fp8", mode="pages", runs=False),
+    shape_for("sm_100", "fp8_fnuz", "fp8_fnuz", aligned=False),
 ]
 
 
@@ -36,22 +35,23 @@ def count(loop, pattern):
     return sum(times for opcode, times in loop.items() if re.match(pattern, opcode))
 
 
-@pytest.mark.parametrize("shape", RUNS + OTHERS, ids=lambda s: f"{s.arch}-{s.format}-{s.mode}")
+@pytest.mark.parametrize("shape", RUNS + OTHERS, ids=lambda s: f"{s.arch}-{s.format.name}-{s.mode}")
 def test_the_main_loop_uses_matrix_cores_and_wide_loads_and_spills_nothing(shape):
     _, shared_bytes, loop = summarise(shape)
-    lanes = shape.tile.warps * (64 if shape.amd else 32)
-    products = shape.tokens * (576 + 512) // shape.tile.warps  # each for 16 rows
+    lanes = shape.tiling.warps * (64 if shape.amd else 32)
+    values, bits = shape.tokens * shape.latent, shape.format.element.bits
+    products = shape.tokens * (2 * shape.latent + shape.rotary) // shape.tiling.warps  # each for 16 rows
     assert count(loop, "v_mfma|HMMA") >= products // {"gfx950": 512, "gfx942": 256}.get(shape.arch, 128)
-    assert 16 * lanes * count(loop, r"\w+_load_dwordx4|LDG\S*\.128") >= shape.tokens * 64 * shape.bits
+    assert 128 * lanes * count(loop, r"\w+_load_dwordx4|LDG\S*\.128") >= values * bits
     assert count(loop, "scratch_|LDL|STL") == 0
     assert shared_bytes <= SHARED_KB[shape.arch] << 10
-    if shape.tile.programs_per_sm > 1:
+    if shape.tiling.programs_per_sm > 1:
         assert (
-            shape.tile.programs_per_sm * (shared_bytes + 1024)
+            shape.tiling.programs_per_sm * (shared_bytes + 1024)
             <= (164 if shape.arch == "sm_80" else 228) << 10
         )
-    if shape.arch == "gfx950" and shape.bits < 16:
-        assert count(loop, rf"v_cvt_scalef32_pk_b?f16_fp{shape.bits}") >= shape.tokens * 512 // 2 // lanes
+    if shape.arch == "gfx950" and bits < 16:
+        assert count(loop, rf"v_cvt_scalef32_pk_b?f16_fp{bits}") >= values // 2 // lanes
 
 
 @pytest.mark.parametrize("arch", SHARED_KB)

@@ -4,7 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import INTERPRETED, assert_same_bits, assert_solves, every_format, ints, pair, rope_apart
+from support import (
+    INTERPRETED,
+    assert_close,
+    assert_same_bits,
+    assert_solves,
+    every_format,
+    ints,
+    pair,
+    rope_apart,
+)
 
 import mixed_mla as mla
 from mixed_mla import formats
@@ -14,6 +23,7 @@ from mixed_mla.formats.elements import E4M3_FNUZ, E8M0, FP16
 from mixed_mla.testing import make_problem
 
 Card = pytest.importorskip("interpreter").Card
+launch = pytest.importorskip("mixed_mla.backends.triton.launch")
 
 every_amd_card = pytest.mark.parametrize("arch", ["gfx950", "gfx942"])
 
@@ -110,6 +120,22 @@ def test_append_and_gather_follow_a_description_that_no_format_has(monkeypatch, 
         backend.build_gather(pool_of(cache), kv.dtype)(cache, values, None, None)
     assert_same_bits(cache.data, data)
     assert_same_bits(values, format.decode(data, scales, kv.dtype))
+
+
+@pytest.mark.parametrize(("name", "block"), [("fp8_block", 64), ("mxfp4", 16)])
+def test_decode_takes_its_widths_from_the_cache_and_its_blocks_from_the_table(monkeypatch, name, block):
+    known, widths = formats.FORMATS[name], formats.Widths(256, 64)
+    format = replace(known, name=f"narrow_{name}", blocks=replace(known.blocks, size=block), widths=widths)
+    monkeypatch.setitem(formats.FORMATS, format.name, format)
+    monkeypatch.setitem(launch.TRAITS, format.name, replace(launch.TRAITS[name], block=block))
+    monkeypatch.setattr(backend, "SERVES", replace(backend.SERVES, formats=(format.name,), widths=None))
+    monkeypatch.setattr(launch.plan, "STRETCH", 64)
+    data, scales = format.encode(torch.randn(200, widths.total), None)
+    cache, q = mla.KVCache(data, format.name, scales=scales), torch.randn(1, 2, widths.total).bfloat16()
+    with Card(sms=2).plugged_in():
+        out = mla.decode(q, cache, mla.Ragged(ints([0, 200])), softmax_scale=0.1, backend="triton")
+    kv = format.decode(data, scales, torch.float64)
+    assert_close(out, (0.1 * q.double() @ kv.T).softmax(-1) @ kv[:, : widths.latent])
 
 
 def test_merge_passes_over_an_empty_part():

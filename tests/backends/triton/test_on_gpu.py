@@ -21,13 +21,14 @@ def card(gpu):
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
 @pytest.mark.parametrize("format", ["fp8", "fp8_fnuz", "fp8_block", "mxfp4"])
 def test_the_decoders_of_other_cards_run_on_this_one(card, monkeypatch, arch, format):
-    from mixed_mla.backends.triton import launch, shapes
+    from mixed_mla.backends.triton import jit
+    from mixed_mla.backends.triton.formats import TRAITS
 
-    here = launch.jit.describe(card.device)[0]
+    here = jit.describe(card.device)[0]
     if here.startswith("gfx"):
         pytest.skip("needs an NVIDIA card")
-    monkeypatch.setattr(shapes.Shape, "decoder", shapes.Shape(arch, format).decoder)
-    monkeypatch.setattr(launch.plan, "load", launch.jit.load.__wrapped__)
+    decoder = TRAITS[format].decoder_on(arch)
+    monkeypatch.setitem(TRAITS, format, replace(TRAITS[format], decoder_on=lambda _: decoder))
     dispatch.forget()
     card.check(make_problem(format, [700, 0, 9], score_std=30))
 

@@ -1,9 +1,9 @@
 """From checked arguments to launches."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from ...cache import KVCache, Pool
@@ -13,26 +13,36 @@ from ..contract import Call, Launch, Spec, Transfer, address, cache_addresses
 from ..streams import on_thread_stream, thread_zeros
 from . import jit, merging, plan, quantize
 from .arguments import IndexStrides, RowStrides, Sizes, SlotStrides, divisor
-from .shapes import Shape
-from .tiles import LONGEST_STEP
+from .elements import BF16, E4M3, E4M3_FNUZ, FP16, FP32
+from .formats import TRAITS
+from .shapes import ROWS, Shape
+from .words import LONGEST_STEP
 
-QUERIES = {
-    torch.bfloat16: "bf16",
-    torch.float16: "fp16",
-    torch.float8_e4m3fn: "fp8",
-    torch.float8_e4m3fnuz: "fp8_fnuz",
+ELEMENT_OF = {
+    torch.bfloat16: BF16,
+    torch.float16: FP16,
+    torch.float32: FP32,
+    torch.float8_e4m3fn: E4M3,
+    torch.float8_e4m3fnuz: E4M3_FNUZ,
 }
-FLOATS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 def shape_of(spec: Spec) -> Shape:
     pool, mode = spec.pool, spec.mode
-    arch, format = jit.describe(spec.device)[0], pool.format.name
-    tokens = Shape(arch, format).tokens
-    runs = pool.page_size % tokens == 0 if mode == "pages" else mode == "contiguous" and pool.unbroken
+    shape = Shape(
+        arch=jit.describe(spec.device)[0],
+        format=TRAITS[pool.format.name],
+        latent=pool.widths.latent,
+        rotary=pool.widths.rotary,
+        query=ELEMENT_OF[spec.q_dtype],
+        result=ELEMENT_OF[spec.out_dtype],
+        mode=mode,
+        wide=spec.index_dtype == torch.int64,
+        aligned=not spec.unaligned,
+    )
+    runs = pool.page_size % shape.tokens == 0 if mode == "pages" else mode == "contiguous" and pool.unbroken
     near = all(pool.strides(facts)[1] < LONGEST_STEP.value for facts in pool.token_tensors)
-    wide = spec.index_dtype == torch.int64
-    return Shape(arch, format, QUERIES[spec.q_dtype], mode, runs and near, wide, not spec.unaligned)
+    return replace(shape, runs=runs and near)
 
 
 def _strides(facts: Facts | None, axes: slice = slice(None)) -> IndexStrides:
@@ -50,11 +60,8 @@ class Launcher:
     def __init__(self, spec: Spec) -> None:
         pool = spec.pool
         data, rope, scales = _slot_strides(pool)
-        self.spec, self.shape, self.rotary_offset = (
-            spec,
-            shape_of(spec),
-            pool.widths.latent * spec.q_dtype.itemsize,
-        )
+        self.spec, self.shape = spec, shape_of(spec)
+        self.rotary_offset = pool.widths.latent * spec.q_dtype.itemsize
         self.sizes = partial(
             Sizes,
             q_len=spec.q_len,
@@ -88,21 +95,20 @@ class Launcher:
         shape, own = self.shape, self._sizes(sizes)
         return (
             f"{self.spec.pool.format.name} on {shape.arch}, addressing by {shape.mode}, tiles of "
-            f"{shape.tokens} tokens by 16 query rows; {plan.programs_of(own)} programs in crews of "
-            f"{own.crew.value} take {self.spec.shares}"
+            f"{shape.tokens} tokens by {ROWS.value} query rows; {plan.programs_of(own)} programs in crews "
+            f"of {own.crew.value} take {self.spec.shares}"
         )
 
     def scratch_bytes(self, sizes: contract.Sizes) -> int:
-        return plan.scratch_bytes(self._sizes(sizes))
+        return plan.scratch_bytes(self.shape, self._sizes(sizes))
 
     def warm_up(self, sizes: contract.Sizes) -> None:
         self.bind(sizes)
 
     def bind(self, sizes: contract.Sizes) -> Launch:
         own = self._sizes(sizes)
-        return partial(
-            self._launch, plan.launcher(self.shape, own, self.spec.device), plan.scratch_bytes(own)
-        )
+        run = plan.launcher(self.shape, own, self.spec.device)
+        return partial(self._launch, run, plan.scratch_bytes(self.shape, own))
 
     def _launch(self, run: jit.Launch, scratch_bytes: int, call: Call) -> None:
         device, q = self.spec.device, call.q.data_ptr()
@@ -127,7 +133,7 @@ class Launcher:
 
 
 def build_transfer(name: str, pool: Pool, dtype: torch.dtype) -> Transfer:
-    encoding, size = quantize.encoding_of(pool.format, FLOATS[dtype]), dtype.itemsize
+    encoding, size = quantize.encoding_of(pool.format, ELEMENT_OF[dtype].cell), dtype.itemsize
     kernel = jit.load(getattr(quantize, name), encoding, pool.data.device, **quantize.OPTIONS)
     data_strides, rope_strides, scale_strides = _slot_strides(pool)
     page_size, rotary_offset = divisor(pool.page_size), pool.widths.latent * size
@@ -172,4 +178,4 @@ def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
         rows=rows,
         width=width,
     )
-    jit.load(merging.merge, merging.Values(FLOATS[out.dtype]), out.device)((rows, 1, 1), arguments)
+    jit.load(merging.merge, merging.Values(ELEMENT_OF[out.dtype].cell), out.device)((rows, 1, 1), arguments)

@@ -1,5 +1,6 @@
 """The two launches of a decode call."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,9 +8,9 @@ import torch
 from .arguments import Sizes, Tensors, divisor
 from .attend import attend
 from .jit import Launch, describe, load
-from .partials import COMBINERS, PARTIAL_BYTES, combine
+from .partials import COMBINERS, combine, partial_bytes
 from .shapes import ROWS, Shape
-from .stretches import CARRY_BYTES, STRETCH
+from .stretches import STRETCH, carry_bytes
 
 MAX_CREW = 32  # programs: 128 heads of 4 queries in one pass
 
@@ -19,7 +20,7 @@ def kernels(shape: Shape) -> list[tuple[Any, dict[str, Any]]]:
     matrices = {"matrix_instr_nonkdim": 16} if shape.amd else {}
     overlap = {"launch_pdl": True} if shape.overlaps else {}
     return [
-        (attend, {"num_warps": shape.tile.warps, "num_stages": shape.tile.stages, **matrices}),
+        (attend, {"num_warps": shape.tiling.warps, "num_stages": shape.tiling.stages, **matrices}),
         (combine, {"num_warps": 1, "num_stages": 1, **overlap}),
     ]
 
@@ -27,7 +28,7 @@ def kernels(shape: Shape) -> list[tuple[Any, dict[str, Any]]]:
 def divide(shape: Shape, requests: int, queries: int, heads: int, device: torch.device) -> dict[str, Any]:
     """The fields of `Sizes` that share out the work. A packed q is served as its average request would be."""
     rows = max(-(-queries // requests), 1) * heads
-    programs, needed = describe(device)[1] * shape.tile.programs_per_sm, -(-rows // ROWS.value)
+    programs, needed = describe(device)[1] * shape.tiling.programs_per_sm, -(-rows // ROWS.value)
     passes = -(-needed // min(MAX_CREW, programs))
     crew = -(-needed // passes)
     workers = programs // crew
@@ -39,14 +40,20 @@ def programs_of(sizes: Sizes) -> int:
     return sizes.workers * sizes.crew.value
 
 
-def scratch_bytes(sizes: Sizes) -> int:
-    return programs_of(sizes) * (2 * PARTIAL_BYTES.value + CARRY_BYTES.value)
+@cache
+def bytes_per_program(latent: int) -> int:
+    """Kept, since a constexpr function takes microseconds."""
+    return 2 * partial_bytes(latent) + carry_bytes(latent)
+
+
+def scratch_bytes(shape: Shape, sizes: Sizes) -> int:
+    return programs_of(sizes) * bytes_per_program(shape.latent)
 
 
 def launcher(shape: Shape, sizes: Sizes, device: torch.device) -> Launch:
     """`launch(softmax_scale, **addresses)`, with the names of `Tensors`. Scratch memory is optional."""
     start, finish = (load(function, shape, device, **options) for function, options in kernels(shape))
-    programs, size = programs_of(sizes), scratch_bytes(sizes)
+    programs, size = programs_of(sizes), scratch_bytes(shape, sizes)
 
     def launch(softmax_scale: float, scratch: int = 0, **addresses: int) -> None:
         if not scratch:

@@ -1,17 +1,17 @@
 """What a decode kernel is compiled for, and its tile on each architecture."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
 
-LATENT, ROTARY = tl.constexpr(512), tl.constexpr(64)
+from .elements import Element
+from .traits import Decoder, Traits, is_amd, sm_of
+
 ROWS = tl.constexpr(16)  # query rows to a program: the M of the smallest matrix instruction
-# An E8M0 byte, 2^49. One bf16 factor cannot span all scales and make up for the "ptx" decoder's 2^-126.
-LARGEST_SCALE = tl.constexpr(176)
 
 
-class Tile(NamedTuple):
+class Tiling(NamedTuple):
     tokens: int
     stages: int
     programs_per_sm: int  # as many as registers and shared memory keep resident
@@ -19,13 +19,12 @@ class Tile(NamedTuple):
 
 
 # For 16-bit values, and for packed ones. Only sm_90's were timed; the others were chosen from their assembly.
-TILES = {
-    "sm_80": (Tile(32, 3, 1), Tile(32, 3, 2)),
-    "sm_90": (Tile(32, 3, 2), Tile(32, 3, 2)),
-    "gfx942": (Tile(64, 1, 1), Tile(64, 2, 1)),
-    "gfx950": (Tile(64, 2, 1), Tile(64, 2, 1)),
+TILINGS = {
+    "sm_80": (Tiling(32, 3, 1), Tiling(32, 3, 2)),
+    "sm_90": (Tiling(32, 3, 2), Tiling(32, 3, 2)),
+    "gfx942": (Tiling(64, 1, 1), Tiling(64, 2, 1)),
+    "gfx950": (Tiling(64, 2, 1), Tiling(64, 2, 1)),
 }
-BITS = {"bf16": 16, "fp16": 16, "fp8": 8, "fp8_fnuz": 8, "fp8_block": 8, "mxfp4": 4}
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,11 @@ class Shape:
     """Neither the batch size nor a length is among it."""
 
     arch: str  # such as "sm_90" or "gfx950"
-    format: str
-    query: str = "bf16"  # q's type, by the name of the format that has it
+    format: Traits
+    latent: int  # with the next, a token's values
+    rotary: int
+    query: Element
+    result: Element
     mode: str = "contiguous"  # how tokens are found; or "pages", or "slots"
     runs: bool = True  # whether a tile's tokens lie at even steps in memory
     wide: bool = False  # whether the pages or slots are int64
@@ -42,44 +44,35 @@ class Shape:
 
     @property
     def amd(self) -> bool:
-        return self.arch.startswith("gfx")
+        return is_amd(self.arch)
 
     @property
     def overlaps(self) -> bool:
         """Whether a kernel can be launched while the one before it drains."""
-        return not self.amd and int(self.arch[3:]) >= 90
+        return sm_of(self.arch) >= 90
 
     @property
-    def tile(self) -> Tile:
+    def tiling(self) -> Tiling:
         """B200 and B300 have sm_90's shared memory. Other cards take the tiles that need least."""
         other = "gfx942" if self.amd else "sm_90" if self.arch.startswith("sm_10") else "sm_80"
-        return TILES.get(self.arch, TILES[other])[self.bits < 16]
+        return TILINGS.get(self.arch, TILINGS[other])[self.format.element.bits < 16]
 
     @property
     def tokens(self) -> int:
-        return self.tile.tokens
+        return self.tiling.tokens
 
     @property
-    def bits(self) -> int:
-        return BITS[self.format]
+    def decoder(self) -> Decoder:
+        return self.format.decoder_on(self.arch)
 
     @property
-    def decoder(self) -> str:
-        """See planes.py."""
-        if self.bits == 16 or (self.arch == "gfx950" and self.format != "fp8_fnuz"):
-            return "native"
-        if self.amd:
-            return "portable"
-        return "cvt" if self.format in ("fp8", "fp8_block") and int(self.arch[3:]) >= 89 else "ptx"
-
-    @property
-    def planes(self) -> int:
-        return 1 if self.decoder == "native" else 16 // self.bits
+    def group_width(self) -> int:
+        """Latent columns that have products of their own."""
+        return self.format.block if self.format.scaled_products else self.latent
 
     @property
     def groups(self) -> int:
-        """Runs of latent columns that have a scale of their own, outside the products."""
-        return 4 if self.format == "fp8_block" else 1
+        return self.latent // self.group_width
 
     @property
     def group_numbers(self) -> tuple[int, ...]:
@@ -87,18 +80,6 @@ class Shape:
         return tuple(range(self.groups))
 
     @property
-    def unit(self) -> float:
-        """A cached value over its decoded one, but for scales."""
-        if self.bits == 4:
-            return 2.0 ** (LARGEST_SCALE.value - 128) if self.decoder == "ptx" else 1.0
-        if self.decoder in ("native", "cvt"):
-            return 1.0
-        return 128.0 if self.format == "fp8_fnuz" else 256.0
-
-    @property
-    def operand(self) -> Any:
-        return tl.bfloat16 if self.format in ("bf16", "mxfp4") else tl.float16
-
-    @property
-    def result(self) -> Any:
-        return tl.float16 if "fp16" in (self.query, self.format) else tl.bfloat16
+    def headroom(self) -> float:
+        """A factor that keeps faint weights in the operands' range."""
+        return 1.0 if self.format.operand.full_range else 2.0**14

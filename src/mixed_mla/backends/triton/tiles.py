@@ -1,4 +1,4 @@
-"""Finds a tile's tokens and loads them. What is not there becomes zeros, so unused memory is never read."""
+"""Finds a tile's tokens, and loads them as operands."""
 
 from typing import Any, NamedTuple
 
@@ -6,18 +6,16 @@ import triton
 import triton.language as tl
 
 from .arguments import Sizes, SlotStrides, Tensors, pointer, quotient
-from .planes import deinterleave, fp4_native, fp4_plane, fp8_plane
+from .planes import deinterleave
 from .schedule import Request
-from .shapes import LATENT
-
-LONGEST_STEP = tl.constexpr(2**23)  # bytes from token to token in a run stay below this
+from .words import Place, load_words
 
 
-class Place(NamedTuple):
-    page: Any  # with the next, of each token; or of the first, if the tile is a run
-    in_page: Any
-    real: Any  # for each token
-    bad: Any  # like `page`: its id is outside the cache
+class Tile(NamedTuple):
+    """What both products use."""
+
+    latent: Any  # the planes of each group of columns
+    scales: Any  # under `scaled_products`, `[1, tokens]` for each group, with the decoder's unit
 
 
 @triton.jit
@@ -67,61 +65,34 @@ def place_of(s: Sizes, ids: tl.tensor, first: tl.tensor, stop: tl.tensor, C: tl.
 
 
 @triton.jit
-def load_words(
-    address: tl.tensor,
-    strides: SlotStrides,
-    place: Place,
-    COUNT: tl.constexpr,
-    WORD: tl.constexpr,
-    C: tl.constexpr,
-    ALIGNED: tl.constexpr = True,
-) -> tl.tensor:
-    """The first COUNT of each token's row."""
-    start = address + place.page.to(tl.int64) * strides.page + place.in_page.to(tl.int64) * strides.slot
-    rows, columns = pointer(start, WORD, ALIGNED), tl.arange(0, COUNT)[None, :]
-    if C.runs:  # these steps tell Triton that the offsets are small, and what divides them
-        step = strides.slot.to(tl.int32) & (LONGEST_STEP - 1)
-        if ALIGNED:
-            step = (step >> 4) * (128 // WORD.primitive_bitwidth)
-        words = rows + (tl.arange(0, C.tokens)[:, None] * step + columns)
-    else:
-        words = rows[:, None] + columns
-    return tl.load(words, place.real[:, None], 0.0)
-
-
-@triton.jit
 def load_planes(
     address: tl.tensor, strides: SlotStrides, place: Place, factors: tl.tensor,
     COLUMNS: tl.constexpr, C: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Each is `[tokens, COLUMNS / planes]`."""
-    if C.bits == 16:
-        planes: tl.tuple = (load_words(address, strides, place, COLUMNS, C.operand, C),)
-    elif C.bits == 8 and C.decoder == "native":
-        planes = (load_words(address, strides, place, COLUMNS, tl.float8e4nv, C).to(tl.float16),)
-    elif C.bits == 8:
-        words = load_words(address, strides, place, COLUMNS // 2, tl.int16, C)
-        planes = (fp8_plane(words, 0, C), fp8_plane(words, 1, C))
-    elif C.decoder == "native":
-        planes = (fp4_native(load_words(address, strides, place, COLUMNS // 8, tl.int32, C), factors),)
-    else:
-        words = load_words(address, strides, place, COLUMNS // 4, tl.int16, C)
-        planes = ()
-        for j in tl.static_range(4):
-            planes += (fp4_plane(words, factors, j, C),)
+    """Each is `[tokens, COLUMNS / planes]`. `factors` are the decoder's, under `scaled_operands`."""
+    words = C.format.load_codes(address, strides, place, COLUMNS, C)
+    planes: tl.tuple = ()
+    for j in tl.static_range(C.decoder.planes):
+        planes += (C.decoder.plane(words, factors, j),)
     return planes
 
 
 @triton.jit
-def load_block_scales(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tuple:
-    """MXFP4's E8M0 bytes, latent and rotary."""
-    latent = load_words(t.scales, s.scales, place, 16, tl.uint8, C, False)
-    return latent, load_words(t.scales + 16, s.scales, place, 2, tl.uint8, C, False)
+def load_tile(t: Tensors, s: Sizes, place: Place, factors: tl.tensor, C: tl.constexpr) -> Tile:
+    WIDTH: tl.constexpr = C.group_width
+    BYTES: tl.constexpr = WIDTH * C.format.element.bits // 8
+    latent = [load_planes(t.data + g * BYTES, s.data, place, factors, WIDTH, C) for g in C.group_numbers]
+    scales: tl.tuple = 0
+    if C.format.scaled_products:
+        blocks = C.format.load_scales(t, s, place, C) * C.decoder.unit
+        scales = [x.T for x in deinterleave(blocks, C.groups)]
+    return Tile(latent, scales)
 
 
 @triton.jit
-def load_group_scales(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tuple:
-    """fp8_block's four, each `[1, tokens]`."""
-    return [
-        x.T for x in deinterleave(load_words(t.data + LATENT, s.data, place, 4, tl.float32, C) * C.unit, 4)
-    ]
+def load_rotary(t: Tensors, s: Sizes, place: Place, factors: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    if C.format.rotary is None:
+        planes = load_planes(t.rope, s.rope, place, factors, C.rotary, C)
+    else:
+        planes = (load_words(t.rope, s.rope, place, C.rotary, C.format.rotary.cell, C),)
+    return planes

@@ -1,0 +1,8 @@
+"""The formats that the decode kernel reads. `SERVES` lists their names for those who lack Triton."""
+
+from .fp8 import FP8, FP8_FNUZ
+from .fp8_block import FP8_BLOCK
+from .mxfp4 import MXFP4
+from .plain import PLAIN_BF16, PLAIN_FP16
+
+TRAITS = {traits.name: traits for traits in (PLAIN_BF16, PLAIN_FP16, FP8, FP8_FNUZ, FP8_BLOCK, MXFP4)}

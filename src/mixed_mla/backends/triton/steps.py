@@ -1,0 +1,88 @@
+"""What the main loop does with a tile. Query rows are the M of both products."""
+
+import triton
+import triton.language as tl
+
+from .arguments import Sizes, Tensors, quotient
+from .elements import exponent_of
+from .rows import Query, Split
+from .schedule import MAX_LENGTH
+from .shapes import ROWS
+from .tiles import Tile, load_rotary
+from .words import Place
+
+LEAST_SCALE = tl.constexpr(2.0**-63)  # for a token whose scales are all smaller, or which is not there
+
+
+@triton.jit
+def add_scores(scores: tl.tensor, query: tl.tuple, keys: tl.tuple) -> tl.tensor:
+    for j in tl.static_range(len(query)):
+        scores = tl.dot(query[j], keys[j % len(keys)].T, scores)
+    return scores
+
+
+@triton.jit
+def scores_of(
+    t: Tensors, s: Sizes, query: Query, tile: Tile, place: Place, factors: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """The scores, `[ROWS, tokens]`, and under `scaled_products` each token's largest scale.
+
+    The rotary part is loaded where it is used: any sooner, it takes more registers.
+    """
+    zeros, largest = tl.zeros([ROWS, C.tokens], tl.float32), tl.full([1, C.tokens], LEAST_SCALE, tl.float32)
+    if C.format.scaled_products:
+        scores = add_scores(zeros, query.rotary, load_rotary(t, s, place, factors, C))
+        for g in tl.static_range(C.groups):
+            scores += add_scores(zeros, query.latent[g], tile.latent[g]) * tile.scales[g]
+            largest = tl.maximum(largest, tl.abs(tile.scales[g]))
+    else:
+        scores = add_scores(zeros, query.latent[0], tile.latent[0])
+        scores = add_scores(scores, query.rotary, load_rotary(t, s, place, factors, C))
+    return scores, largest
+
+
+@triton.jit
+def hide_unseen(
+    s: Sizes, split: Split, scores: tl.tensor, place: Place,
+    first: tl.tensor, stop: tl.tensor, seen: tl.tensor, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The request's first query sees `seen` tokens, and each later one sees one more. A bad id gives NaN."""
+    if not C.runs:
+        scores += tl.where(place.bad, float("nan"), tl.where(place.real, 0.0, float("-inf")))[None, :]
+    # The branch also hides the chain of products from AMD's layout pass, which would have every warp compute
+    # all the scores.
+    if (tl.minimum(seen, stop) - first < C.tokens) | (place.bad if C.runs else False):
+        later = quotient(split.first_row + tl.arange(0, ROWS), s.heads)
+        ends = tl.minimum(seen + tl.minimum(later, MAX_LENGTH - 1), stop) - first
+        scores = tl.where(tl.arange(0, C.tokens)[None, :] < ends[:, None], scores, float("-inf"))
+        scores = tl.where(place.bad if C.runs else place.bad[None, :], float("nan"), scores)
+    return scores
+
+
+@triton.jit
+def update_softmax(
+    peak: tl.tensor, mass: tl.tensor, scores: tl.tensor, largest: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """The new peak and mass, the decay of the earlier sums, and the tile's weights."""
+    # A weight times its token's scales must fit an operand.
+    lifted = scores + exponent_of(largest).to(tl.float32) if C.format.scaled_products else scores
+    new_peak = tl.maximum(peak, tl.max(lifted, 1))
+    decay, weights = tl.exp2(peak - new_peak)[:, None], tl.exp2(scores - new_peak[:, None])
+    return new_peak, mass * decay + weights, decay, weights * C.headroom
+
+
+@triton.jit
+def add_values(sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, values: tl.tuple) -> tl.tuple:
+    updated: tl.tuple = ()
+    for j in tl.static_range(len(values)):
+        updated += (tl.dot(weights.to(values[j].dtype), values[j], sums[j] * decay),)
+    return updated
+
+
+@triton.jit
+def accumulate(sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, tile: Tile, C: tl.constexpr) -> tl.tuple:
+    if C.format.scaled_products:
+        sums = [add_values(sums[g], decay, weights * tile.scales[g], tile.latent[g]) for g in C.group_numbers]
+    else:
+        sums = (add_values(sums[0], decay, weights, tile.latent[0]),)
+    return sums

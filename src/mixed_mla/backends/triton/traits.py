@@ -1,0 +1,58 @@
+"""What the decode kernel asks of a format. Each file in formats/ answers for one.
+
+`mixed-mla export` cannot take the package's descriptions along, so a few of their facts stand here again.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import triton.language as tl
+
+from .elements import Element
+from .words import load_codes
+
+
+@dataclass(frozen=True, eq=False)
+class Decoder:
+    """How one architecture makes operands of a format's codes. See planes.py."""
+
+    word: tl.dtype  # what the codes travel as
+    plane: Any  # jit: (words, factors, PLANE) to `[tokens, columns / planes]`, in the operands' type
+    planes: int = 1
+    unit: float = 1.0  # a cached value over its decoded one, but for scales
+    factors: Any = None  # jit, under `scaled_operands`: scales as they are stored to what `plane` takes
+
+
+@dataclass(frozen=True, eq=False)
+class Traits:
+    name: str
+    element: Element  # of the codes
+    operand: Element  # what the matrix units multiply
+    decoder_on: Callable[[str], Decoder]  # an architecture
+    load_codes: Any = load_codes  # jit: (address, strides, place, COLUMNS, C) to the decoder's words
+    one_scale: bool = False  # whether one float32 multiplies every token
+
+    # Where each `block` values share a scale, one of the next two says where that is applied.
+    block: int = 0
+    # By the decoder. `load_scales` gives two `[tokens, blocks]`, latent and rotary, as they are stored.
+    scaled_operands: bool = False
+    # To each block's own scores and weights. `load_scales` gives the latent ones, float32 `[tokens, blocks]`.
+    scaled_products: bool = False
+    load_scales: Any = None  # jit: (t, s, place, C)
+    largest_scale: int | None = None  # under `scaled_operands`, as stored: one above it gives NaN
+    rotary: Element | None = None  # under `scaled_products`: a 16-bit type, with no scale
+
+    def __post_init__(self) -> None:
+        assert self.scaled_operands + self.scaled_products == (self.block > 0)
+        assert self.scaled_operands == (self.largest_scale is not None)
+        assert self.scaled_products == (self.rotary is not None)
+
+
+def is_amd(arch: str) -> bool:
+    return arch.startswith("gfx")
+
+
+def sm_of(arch: str) -> int:
+    """90 for "sm_90", and 0 for AMD's."""
+    return 0 if is_amd(arch) else int(arch.removeprefix("sm_"))

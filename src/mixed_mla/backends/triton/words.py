@@ -1,0 +1,49 @@
+"""Loads from the rows of a tile's tokens. What is not there becomes zeros, so unused memory is never read."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import SlotStrides, pointer
+
+LONGEST_STEP = tl.constexpr(2**23)  # bytes from token to token in a run stay below this
+
+
+class Place(NamedTuple):
+    page: Any  # with the next, of each token; or of the first, if the tile is a run
+    in_page: Any
+    real: Any  # for each token
+    bad: Any  # like `page`: its id is outside the cache
+
+
+@triton.jit
+def load_words(
+    address: tl.tensor,
+    strides: SlotStrides,
+    place: Place,
+    COUNT: tl.constexpr,
+    WORD: tl.constexpr,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr = True,
+) -> tl.tensor:
+    """The first COUNT of each token's row."""
+    start = address + place.page.to(tl.int64) * strides.page + place.in_page.to(tl.int64) * strides.slot
+    rows, columns = pointer(start, WORD, ALIGNED), tl.arange(0, COUNT)[None, :]
+    if C.runs:  # these steps tell Triton that the offsets are small, and what divides them
+        step = strides.slot.to(tl.int32) & (LONGEST_STEP - 1)
+        if ALIGNED:
+            step = (step >> 4) * (128 // WORD.primitive_bitwidth)
+        words = rows + (tl.arange(0, C.tokens)[:, None] * step + columns)
+    else:
+        words = rows[:, None] + columns
+    return tl.load(words, place.real[:, None], 0.0)
+
+
+@triton.jit
+def load_codes(
+    address: tl.tensor, strides: SlotStrides, place: Place, COLUMNS: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """For codes that lie in order, and fill the decoder's words."""
+    COUNT: tl.constexpr = COLUMNS * C.format.element.bits // C.decoder.word.primitive_bitwidth
+    return load_words(address, strides, place, COUNT, C.decoder.word, C)
