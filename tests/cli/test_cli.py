@@ -93,10 +93,13 @@ def test_check_names_what_fails(command, monkeypatch, no_gpu, spoil):
     assert failed == [f"fp8, {layout}" for layout in testing.LAYOUTS]
 
 
-def test_check_notices_a_cache_that_was_never_written(command, monkeypatch, no_gpu):
-    monkeypatch.setattr(
-        dispatch.load("cpu"), "append", lambda cache, *_: cache.data.view(torch.uint8).zero_()
-    )
+def test_check_notices_a_cache_that_was_never_written(command, monkeypatch, no_gpu, request):
+    def blank(cache, *_):
+        cache.data.view(torch.uint8).zero_()
+
+    monkeypatch.setattr(dispatch.load("cpu"), "build_append", lambda *_: blank)
+    dispatch.forget()
+    request.addfinalizer(dispatch.forget)
     status, out, _ = command("check")
     assert status == 1
     assert "bf16, quantize failed" in out
