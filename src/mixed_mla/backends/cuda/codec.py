@@ -14,7 +14,8 @@ from . import driver, structs
 from .jit import SOURCES, Variant
 
 THREADS = 128
-TOKENS_PER_BLOCK = THREADS // 32
+WARPS = THREADS // 32
+RUN = 256  # the values that a warp takes at once: see codec.cuh
 TYPES = {  # the enum in base.cuh
     torch.bfloat16: 0,
     torch.float16: 1,
@@ -63,6 +64,7 @@ def build(name: str, pool: Pool, dtype: torch.dtype) -> Transfer:
     data, rope, scales = map(structs.slot_strides, pool.part_strides)
     strides = POOL.pack(data=data, rope=rope, scales=scales, page_size=structs.divisor(pool.page_size))
     gpu, rotary_offset = device.index, pool.widths.latent * size
+    token_warps = -(-pool.widths.latent // RUN) + 1 if name == "append" else 1
 
     def transfer(cache: KVCache, latent: Tensor, rotary: Tensor | None, slots: Tensor | None) -> None:
         (latent, latent_at, latent_stride), tokens = _aligned(latent, size), latent.shape[0]
@@ -87,7 +89,7 @@ def build(name: str, pool: Pool, dtype: torch.dtype) -> Transfer:
             wide_slots=slot_bytes == 8,
             type=type,
         )
-        kernel.launch(-(-tokens // TOKENS_PER_BLOCK), torch_private.current_stream(gpu), argument)
+        kernel.launch(-(-tokens * token_warps // WARPS), torch_private.current_stream(gpu), argument)
 
     return transfer
 

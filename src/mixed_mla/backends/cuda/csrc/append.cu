@@ -24,25 +24,25 @@ DEVICE float scale_block(const Slot& slot, int run, const Piece& x) {
   return finite ? power_of_two(-exponent) : NOT_A_NUMBER;
 }
 
+// A warp takes one run: a decode step appends so few tokens that its time is that of one warp.
 extern "C" __global__ void __launch_bounds__(THREADS) append(const __grid_constant__ CodecArguments args) {
-  if (args.token() >= args.tokens) return;
-  u32 index = args.slot();
+  u32 token = warp_in_grid() / RUNS;
+  int run = warp_in_grid() % RUNS;
+  if (token >= args.tokens) return;
+  u32 index = args.slot(token);
   float one_scale = args.one_scale();
-  Piece x[RUNS] = {};
-  UNROLL for (int run = 0; run < RUNS; ++run) {
-    if (takes_part(run)) load_values(x[run], args.values(run), args.type);
-  }
+  Piece x = {};
+  if (takes_part(run)) load_values(x, args.values(token, run), args.type);
   if (index >= args.slot_count) return;
 
   Slot slot(args, index);
-  UNROLL for (int run = 0; run < RUNS; ++run) {
-    if (is_scaled(run)) {
-      float reciprocal = BLOCK ? scale_block(slot, run, x[run]) : 1;
-      UNROLL for (int i = 0; i < PIECE; ++i) {
-        if (ONE_SCALE) x[run][i] /= one_scale;
-        if (BLOCK) x[run][i] *= reciprocal;
-      }
+  float reciprocal = BLOCK && is_scaled(run) ? scale_block(slot, run, x) : 1;
+  if (!takes_part(run)) return;
+  if (is_scaled(run)) {
+    UNROLL for (int i = 0; i < PIECE; ++i) {
+      if (ONE_SCALE) x[i] /= one_scale;
+      if (BLOCK) x[i] *= reciprocal;
     }
-    if (takes_part(run)) slot.store(run, x[run]);
   }
+  slot.store(run, x);
 }

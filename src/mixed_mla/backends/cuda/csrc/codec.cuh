@@ -1,6 +1,6 @@
 // What append and gather share. They are compiled for a format's description: see `variant` in codec.py.
 //
-// A warp takes a token in runs of a piece for each lane. The last run is the rotary part.
+// A token is taken in runs of a piece for each lane of a warp. The last run is the rotary part.
 #pragma once
 #include "elements.cuh"
 
@@ -34,6 +34,8 @@ DEVICE u32 column(int run) { return (run < ROTARY_RUN ? run * RUN : 0) + lane() 
 DEVICE bool takes_part(int run) { return column(run) < (run < ROTARY_RUN ? LATENT_WIDTH : ROTARY_WIDTH); }
 DEVICE bool is_scaled(int run) { return run < ROTARY_RUN || ROTARY_IS_SCALED; }
 
+DEVICE u64 warp_in_grid() { return u64(blockIdx.x) * (THREADS / WARP) + threadIdx.x / WARP; }
+
 struct PoolStrides {
   SlotStrides data, rope, scales;
   Divisor page_size;
@@ -48,14 +50,13 @@ struct CodecArguments {
   int tokens, slot_count, wide_slots;
   Type type;
 
-  DEVICE u32 token() const { return blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP; }
-  DEVICE int slot() const {
-    Index index{int(token())};
-    index.load(slots + token() * slot_stride, wide_slots, slots);
+  DEVICE int slot(u32 token) const {
+    Index index{int(token)};
+    index.load(slots + token * slot_stride, wide_slots, slots);
     return index.value(wide_slots);
   }
-  DEVICE u8* values(int run) const {
-    u8* row = run < ROTARY_RUN ? latent + token() * latent_stride : rotary + token() * rotary_stride;
+  DEVICE u8* values(u32 token, int run) const {
+    u8* row = run < ROTARY_RUN ? latent + token * latent_stride : rotary + token * rotary_stride;
     return row + column(run) * (type == FP32 ? sizeof(float) : sizeof(u16));
   }
   DEVICE float one_scale() const { return ONE_SCALE ? __ldg((const float*)scales) : 1; }

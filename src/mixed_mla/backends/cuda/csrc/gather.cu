@@ -14,8 +14,9 @@ DEVICE void decode_run(Piece& x, const Slot& slot, int run, float one_scale) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ CodecArguments args) {
-  if (args.token() >= args.tokens) return;
-  int index = args.slot();
+  u32 token = warp_in_grid();
+  if (token >= args.tokens) return;
+  int index = args.slot(token);
   float one_scale = args.one_scale();
   Piece x[RUNS];
   UNROLL for (int run = 0; run < RUNS; ++run) {
@@ -25,6 +26,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_consta
     if (takes_part(run) && u32(index) < args.slot_count) decode_run(x[run], Slot(args, index), run, one_scale);
   }
   UNROLL for (int run = 0; run < RUNS; ++run) {
-    if (takes_part(run)) store_values(args.values(run), x[run], args.type);
+    if (takes_part(run)) store_values(args.values(token, run), x[run], args.type);
   }
 }
