@@ -1,0 +1,66 @@
+"""What we do not serve, each with its reason and the way out. All are raised while vLLM starts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+from vllm.platforms import current_platform
+
+from . import NAME
+from .caches import FORMATS, LATENT, ROTARY
+
+LEAVE = f"Leave out --attention-backend {NAME}."
+OTHER_CACHE = "Choose another --kv-cache-dtype, such as fp8."
+MODEL_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8_block": torch.bfloat16}
+LAYER_OPTIONS = "alibi_slopes", "sliding_window", "logits_soft_cap", "kv_sharing_target_layer_name", "sinks"
+
+
+def refuse(reasons: Iterator[str]) -> None:
+    if found := list(reasons):
+        raise ValueError("\n  ".join(["mixed-mla cannot serve this configuration.", *found]))
+
+
+def of_engine(
+    config: Any, *, use_mla: bool, use_sparse: bool, dtype: torch.dtype, **asked: Any
+) -> Iterator[str]:
+    """Takes what vLLM asks a back end about each kind of layer."""
+    if not use_mla:
+        yield f"The model has attention layers that are not MLA, or VLLM_MLA_DISABLE is set. {LEAVE}"
+        return
+    if not (current_platform.is_cuda() or current_platform.is_cpu()):
+        yield f"Its vLLM back end is for NVIDIA cards, and the platform is {current_platform.device_name}. {LEAVE}"
+    name, parallel = asked["kv_cache_dtype"] or "auto", config.parallel_config
+    format = FORMATS.get(name)
+    if name not in FORMATS:
+        yield f"It does not read a {name} cache. Give --kv-cache-dtype one of {', '.join(FORMATS)}."
+    if dtype not in MODEL_DTYPES.values():
+        yield f"The model runs in {dtype}. Pass --dtype bfloat16 or --dtype float16."
+    elif (needed := MODEL_DTYPES.get(format or "", dtype)) != dtype:
+        flag = f"--dtype {str(needed).removeprefix('torch.')}"
+        yield f"A {name} cache needs a model in {needed}, not {dtype}. Pass {flag}, or another --kv-cache-dtype."
+    if (asked["block_size"] or 0) % (unit := 64 if use_sparse else 16):
+        yield f"Pages hold {asked['block_size']} tokens. Give --block-size a multiple of {unit}."
+    if parallel.prefill_context_parallel_size > 1:
+        yield "It has no prefill context parallelism. Leave out --prefill-context-parallel-size."
+    if use_sparse and parallel.decode_context_parallel_size > 1:
+        yield "It has no context parallelism for sparse models. Leave out --decode-context-parallel-size."
+    if format == "mxfp4" and use_sparse:
+        yield f"vLLM writes a sparse model's cache by itself, and cannot write {name}. {OTHER_CACHE}"
+    if format == "mxfp4" and (asked["use_kv_connector"] or config.cache_config.kv_offloading_size):
+        yield f"A KV connector may cut pages by token, and our {name} pages keep scales apart. {OTHER_CACHE}"
+
+
+def of_layer(options: dict[str, Any]) -> Iterator[str]:
+    """Takes the arguments of a layer's implementation."""
+    if (widths := (options["kv_lora_rank"], options["qk_rope_head_dim"])) != (LATENT, ROTARY):
+        yield f"A token has {widths[0]} latent and {widths[1]} rotary values, not {LATENT} and {ROTARY}. {LEAVE}"
+    for name in LAYER_OPTIONS:
+        if options.get(name) is not None:
+            yield f"The model's attention uses {name}. {LEAVE}"
+
+
+def of_module(layer: Any) -> Iterator[str]:
+    """Some models replace vLLM's layer by one that writes and reads the cache with kernels of its own."""
+    if FORMATS[layer.kv_cache_dtype] == "mxfp4" and type(layer) is not MLAAttention:
+        yield f"The model's {type(layer).__name__} may write the cache by itself, not in MXFP4. {OTHER_CACHE}"

@@ -1,0 +1,59 @@
+"""Compiles every kernel while vLLM starts, and shows our scratch memory to its plan."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ... import Paged, Sparse, warmup
+from .caches import FORMATS, LATENT, ROTARY, sample
+from .readback import PIECE_BYTES
+
+MOST_QUERIES = 16  # of a request that goes to decode, unless drafts need more: the most that are tested
+
+_held: dict[torch.device, Tensor] = {}
+
+
+@dataclass(frozen=True)
+class Form:
+    """What all of a layer's calls have in common."""
+
+    cache: str  # vLLM's name
+    dtype: torch.dtype
+    device: torch.device
+    heads: int
+    sparse: bool
+    return_lse: bool
+    batch_invariant: bool
+
+
+@cache
+def compile_kernels(form: Form, page_size: int, most_queries: int) -> int:
+    """Returns the most scratch memory that a call takes, in bytes."""
+    kv = sample(form.cache, page_size, form.dtype, form.device)
+    indices = torch.zeros(1, 2, dtype=torch.int32, device=form.device)
+    layout = Sparse(indices, indices[:, 0]) if form.sparse else Paged(indices, indices[:, 0])
+
+    def warm(*leading: int, q_indptr: Tensor | None = None) -> int:
+        q = torch.empty(*leading, form.heads, LATENT + ROTARY, dtype=form.dtype, device=form.device)
+        flags = {"return_lse": form.return_lse, "batch_invariant": form.batch_invariant}
+        return warmup(
+            (q[..., :LATENT], q[..., LATENT:]), kv, layout, backend=None, q_indptr=q_indptr, **flags
+        )
+
+    if form.sparse:
+        return warm(1)
+    return max(warm(1, q_indptr=indices[0]), *(warm(1, count + 1) for count in range(most_queries)))
+
+
+def hold_scratch(form: Form, page_size: int) -> None:
+    """vLLM measures its memory in a run that skips attention. So as much as ours takes is held until then."""
+    size = 2 * compile_kernels(form, page_size, MOST_QUERIES)  # once for graphs, and once outside their pool
+    size += PIECE_BYTES if FORMATS[form.cache] == "mxfp4" else 0
+    if size > len(_held.get(form.device, ())):
+        _held[form.device] = torch.empty(size, dtype=torch.uint8, device=form.device)
+
+
+def release_scratch() -> None:
+    _held.clear()

@@ -1,0 +1,69 @@
+"""Starts vLLM once for each line of its input: the path of a pickled job, which gets the result.
+
+Each start is in a forked process, since importing vLLM takes longer than a case.
+"""
+
+import json
+import multiprocessing
+import os
+import pickle
+import sys
+import traceback
+from collections import Counter
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import workload
+from vllm_engine import Engine
+
+ANSWER, TIMEOUT = 6, 900  # tokens, seconds
+LENGTHS = [1, 15, 64, 200, 300], [4, 40, 66, 230, 330]
+
+
+def watch():
+    """Counts the forms of our calls in this process."""
+    from mixed_mla.integrations.vllm import common, readback
+
+    seen, decode = Counter(), common.decode
+
+    def counted(q, cache, layout, **options):
+        form = "packed" if "q_indptr" in options else "even" if q[0].ndim == 4 else "single"
+        seen.update([form, cache.format, layout.kind])
+        return decode(q, cache, layout, **options)
+
+    common.decode, readback.PIECE = counted, 100
+    return seen
+
+
+def serve(setup, folder, changes):
+    seen, engine = watch(), Engine(setup, lambda: folder, lambda: None, **changes)
+    scheduler = engine.core.scheduler
+    with mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request) as preempt:
+        rounds = [[workload.prompt(seed, length) for seed, length in enumerate(own)] for own in LENGTHS]
+        records = [record for prompts in rounds for record in engine.generate(prompts, ANSWER)]
+    result = {"records": records, "seen": seen, "preemptions": preempt.call_count} | engine.facts()
+    engine.core.shutdown()
+    return result
+
+
+def answer(path):
+    try:
+        result = serve(*pickle.loads(path.read_bytes()))
+    except Exception:
+        result = {"error": traceback.format_exc()}
+    path.write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # vLLM logs to its output
+    for module in "vllm.entrypoints.llm", "cpu_worker":
+        import_module(module)
+    for line in sys.stdin:
+        process = multiprocessing.get_context("fork").Process(target=answer, args=[Path(line.strip())])
+        process.start()
+        process.join(TIMEOUT)
+        process.kill()
+        process.join()
+        print(process.exitcode, file=replies)
