@@ -1,4 +1,4 @@
-"""vLLM, in this process, with its defaults: torch.compile, CUDA graphs, chunked prefill and a prefix cache."""
+"""vLLM in this process, with its defaults: torch.compile, graphs, chunked prefill and a prefix cache."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -15,6 +15,10 @@ import pytest
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 ENGINES = ROOT / "benchmarks" / "engines"
+LENGTHS = (
+    [1, 15, 64, 200, 300],
+    [4, 40, 66, 230, 330],
+)  # of two rounds of prompts; the second extends the first
 
 
 @pytest.fixture(scope="session")
@@ -68,11 +72,13 @@ def start(server, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ENGINES)
     engine, model = import_module("engine"), import_module("model")
 
-    def run(cache, *, heads=4, drafts=0, topk=0, slots=2048, **changes):
+    def run(cache, *, heads=4, drafts=0, topk=0, slots=2048, lengths=LENGTHS, **changes):
         shape = model.Model(heads, layers=2, hidden=128, inner=128, topk=topk)
         setup = engine.Setup("vllm", shape, engine.OURS, cache, 384, slots, drafts)
         changes = {"enforce_eager": True, "max_num_seqs": 4, "max_num_batched_tokens": 160} | changes
-        (job := tmp_path / "job").write_bytes(pickle.dumps((setup, folder := shape.write(tmp_path), changes)))
+        (job := tmp_path / "job").write_bytes(
+            pickle.dumps((setup, folder := shape.write(tmp_path), lengths, changes))
+        )
         print(job, file=server.stdin)
         assert server.stdout.readline() == "0\n"
         return folder, json.loads(job.read_text())

@@ -18,7 +18,6 @@ import workload
 from vllm_engine import Engine
 
 ANSWER, TIMEOUT = 6, 900  # tokens, seconds
-LENGTHS = [1, 15, 64, 200, 300], [4, 40, 66, 230, 330]
 
 
 def watch():
@@ -36,11 +35,11 @@ def watch():
     return seen
 
 
-def serve(setup, folder, changes):
+def serve(setup, folder, lengths, changes):
     seen, engine = watch(), Engine(setup, lambda: folder, lambda: None, **changes)
     scheduler = engine.core.scheduler
     with mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request) as preempt:
-        rounds = [[workload.prompt(seed, length) for seed, length in enumerate(own)] for own in LENGTHS]
+        rounds = [[workload.prompt(seed, length) for seed, length in enumerate(own)] for own in lengths]
         records = [record for prompts in rounds for record in engine.generate(prompts, ANSWER)]
     result = {"records": records, "seen": seen, "preemptions": preempt.call_count} | engine.facts()
     engine.core.shutdown()

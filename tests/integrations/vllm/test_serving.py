@@ -60,7 +60,8 @@ def test_each_cache(serve, release, cache):
 
 
 def test_preempted_requests_resume(serve):
-    assert serve("bf16", slots=416)["preemptions"]
+    """Four requests fill the cache, and then each needs a page."""
+    assert serve("bf16", slots=416, lengths=[[95, 95, 95, 110], [100, 100, 100]])["preemptions"]
 
 
 @pytest.mark.parametrize("cache", ["bf16", "fp8_block"])

@@ -37,8 +37,8 @@ def __getattr__(name: str) -> type:
 
     if ".".join(vllm.__version__.split(".")[:2]) not in RELEASES:
         raise RuntimeError(
-            f"mixed-mla is tested with vLLM {', '.join(RELEASES)}, and this is {vllm.__version__}, whose cache "
-            f"or batches may differ. Install one of those, or leave out --attention-backend {NAME}."
+            f"mixed-mla is tested with vLLM {', '.join(RELEASES)}, and this is {vllm.__version__}, whose "
+            f"cache or batches may differ. Install one of those, or leave out --attention-backend {NAME}."
         )
     from vllm.config import get_current_vllm_config_or_none
 

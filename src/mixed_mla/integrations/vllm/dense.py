@@ -40,7 +40,7 @@ class Builder(base.MLACommonMetadataBuilder):
     query_len_support = base.QueryLenSupport.VARLEN
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
-        # A shard keeps a row of the table for each query, so it takes no more than drafts need: vLLM adds those.
+        # A shard keeps a row of the table for each query, so it takes only one and the drafts that vLLM adds.
         sharded = vllm_config.parallel_config.decode_context_parallel_size > 1
         self.reorder_batch_threshold = 1 if sharded else MOST_QUERIES
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True)

@@ -17,7 +17,7 @@ PIECE_BYTES = PIECE * (2 * WIDTH + 64)  # their values, and the index arithmetic
 
 
 def fill(rows: Tensor, cache: KVCache, table: Tensor, starts: Tensor, indptr: Tensor, owners: Tensor) -> None:
-    """Request `b` gets the rows from `indptr[b]`, for its tokens from `starts[b]`. `owners` has each row's `b`."""
+    """Request `b`'s tokens from `starts[b]` go to the rows from `indptr[b]`. `owners` has each row's `b`."""
     page_size, shifts = cache.data.shape[1], starts - indptr[:-1]
     for first in range(0, len(rows), PIECE):
         piece, requests = rows[first : first + PIECE], owners[first : first + PIECE]

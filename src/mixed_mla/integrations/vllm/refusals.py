@@ -29,7 +29,7 @@ def of_engine(
         yield f"The model has attention layers that are not MLA, or VLLM_MLA_DISABLE is set. {LEAVE}"
         return
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
-        yield f"Its vLLM back end is for NVIDIA cards, and the platform is {current_platform.device_name}. {LEAVE}"
+        yield f"In vLLM it is for NVIDIA cards, and this is {current_platform.device_name}. {LEAVE}"
     name, parallel = asked["kv_cache_dtype"] or "auto", config.parallel_config
     format = FORMATS.get(name)
     if name not in FORMATS:
@@ -38,7 +38,7 @@ def of_engine(
         yield f"The model runs in {dtype}. Pass --dtype bfloat16 or --dtype float16."
     elif (needed := MODEL_DTYPES.get(format or "", dtype)) != dtype:
         flag = f"--dtype {str(needed).removeprefix('torch.')}"
-        yield f"A {name} cache needs a model in {needed}, not {dtype}. Pass {flag}, or another --kv-cache-dtype."
+        yield f"A {name} cache does not go with {dtype}. Pass {flag}, or another --kv-cache-dtype."
     if (asked["block_size"] or 0) % (unit := 64 if use_sparse else 16):
         yield f"Pages hold {asked['block_size']} tokens. Give --block-size a multiple of {unit}."
     if parallel.prefill_context_parallel_size > 1:
@@ -54,7 +54,7 @@ def of_engine(
 def of_layer(options: dict[str, Any]) -> Iterator[str]:
     """Takes the arguments of a layer's implementation."""
     if (widths := (options["kv_lora_rank"], options["qk_rope_head_dim"])) != (LATENT, ROTARY):
-        yield f"A token has {widths[0]} latent and {widths[1]} rotary values, not {LATENT} and {ROTARY}. {LEAVE}"
+        yield f"The latent and rotary widths are {widths}; expected {LATENT, ROTARY}. {LEAVE}"
     for name in LAYER_OPTIONS:
         if options.get(name) is not None:
             yield f"The model's attention uses {name}. {LEAVE}"
