@@ -5,13 +5,14 @@ import json
 import os
 import pickle
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import workload
@@ -65,9 +66,15 @@ def speed(engine: Engine, layers: int) -> dict[str, dict[str, Any]]:
     return shapes
 
 
+def share_card() -> IO[str]:
+    """A lock that lasts while its file is open. Engines start together, and are timed in turn."""
+    card = Path(tempfile.gettempdir(), f"mixed-mla-card-{os.getuid()}.lock").open("w")  # noqa: SIM115
+    fcntl.flock(card, fcntl.LOCK_SH)
+    return card
+
+
 def main(job: Job) -> None:
-    setup, card = job.setup, (job.models / "card.lock").open("w")
-    fcntl.flock(card, fcntl.LOCK_SH)  # engines start together, and are timed in turn
+    setup, card = job.setup, share_card()
 
     def folder() -> Path:
         while not (path := job.models / setup.model.name).exists():

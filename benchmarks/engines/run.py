@@ -1,7 +1,7 @@
 """Serves a model of random weights in a real engine, with mixed-mla and with the engine's own back ends.
 
 accuracy: the error of log-probabilities against transformers in float32, with graphs, prefix hits and
-          drafts. Fails if ours is over 1.1 times that of the engine's own back end.
+          drafts. Fails if ours is over 1.1 times that of the engine's own back end, or compiles late.
 speed:    tokens a second, GPU time a step, and the tokens that fit in each format.
 """
 
@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 
@@ -21,7 +22,7 @@ import report
 import torch
 import workload
 from engine import OURS, TOKEN_BYTES, Setup, find
-from measure import Job
+from measure import Job, share_card
 from model import Model
 
 HERE = Path(__file__).parent
@@ -97,7 +98,7 @@ def main() -> int:
     if missing := set(args.caches or ()) - {setup.cache for setup in wanted}:
         parser.error(f"{', '.join(sorted(missing))} is not served for this model in this {args.engine}")
     args.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as models:
+    with tempfile.TemporaryDirectory() as models, share_card() if args.task == "accuracy" else nullcontext():
         results = collect(args, wanted, Path(models))
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"{card}, {args.engine}", *{result["facts"]["version"] for result in results.values()}, end="\n\n")
@@ -106,7 +107,8 @@ def main() -> int:
         return len(results) < len(wanted)
     print(report.accuracy(results))
     ratios = [report.error_ratio(setup, results) or 0 for setup in results if setup.backend == OURS]
-    return len(results) < len(wanted) or not all(ratio <= report.MOST_ERROR for ratio in ratios)
+    late = any(result["facts"].get("compiled_while_serving") for result in results.values())
+    return late or len(results) < len(wanted) or not all(ratio <= report.MOST_ERROR for ratio in ratios)
 
 
 if __name__ == "__main__":

@@ -67,9 +67,14 @@ def server(environment):
 
 
 @pytest.fixture
-def start(server, tmp_path, monkeypatch):
-    """Starts vLLM with our flag over a tiny model. Returns its folder, and what `serve.py` found."""
+def benchmarks(monkeypatch):
+    """Lets a test import the benchmark's model and judge."""
     monkeypatch.syspath_prepend(ENGINES)
+
+
+@pytest.fixture
+def start(server, benchmarks, tmp_path):
+    """Starts vLLM with our flag over a tiny model. Returns its folder, and what `serve.py` found."""
     engine, model = import_module("engine"), import_module("model")
 
     def run(cache, *, heads=4, drafts=0, topk=0, slots=2048, lengths=LENGTHS, **changes):

@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import workload
+from vllm.v1.executor.abstract import Executor
 from vllm_engine import Engine
 
 ANSWER, TIMEOUT = 6, 900  # tokens, seconds
@@ -36,12 +37,24 @@ def watch():
 
 
 def serve(setup, folder, lengths, changes):
-    seen, engine = watch(), Engine(setup, lambda: folder, lambda: None, **changes)
+    from mixed_mla.integrations.vllm import startup
+
+    def held():
+        scratch.append(sum(map(len, startup._held.values())))
+
+    def measured(executor, measure=Executor.determine_available_memory):
+        held()
+        return measure(executor)
+
+    seen, scratch, Executor.determine_available_memory = watch(), [], measured
+    engine = Engine(setup, lambda: folder, lambda: None, **changes)
+    held()
     scheduler = engine.core.scheduler
     with mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request) as preempt:
         rounds = [[workload.prompt(seed, length) for seed, length in enumerate(own)] for own in lengths]
         records = [record for prompts in rounds for record in engine.generate(prompts, ANSWER)]
     result = {"records": records, "seen": seen, "preemptions": preempt.call_count} | engine.facts()
+    result["scratch"] = scratch
     engine.core.shutdown()
     return result
 

@@ -48,8 +48,10 @@ def index(hidden_states, *given, **options):
 
 def test_drafts_chunks_and_prefix_hits(serve):
     """The one that CI runs."""
-    seen = serve("bf16", heads=5, drafts=2)["seen"]
-    assert {"bf16", "paged", "single", "even", "packed"} == set(seen)
+    result = serve("bf16", heads=5, drafts=2)
+    assert {"bf16", "paged", "single", "even", "packed"} == set(result["seen"])
+    measured, serving = result["scratch"]
+    assert measured > 0 == serving
 
 
 @pytest.mark.parametrize("cache", ["fp16", "fp8", "fp8_block", "mxfp4"])

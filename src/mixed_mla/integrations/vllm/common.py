@@ -85,7 +85,13 @@ class Impl:
             batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
         )
         _adjust(config, self.kv_cache_dtype)
-        startup.hold_scratch(self.form, config.cache_config.block_size)
+        self.scratch_bytes = startup.scratch_bytes(self.form, config.cache_config.block_size)
+        startup.hold_scratch(self.form, self.scratch_bytes)
+
+    def reserve_workspace(self) -> None:
+        """0.35 calls this in the run that it measures, and keeps room for that run's peak beside its cache."""
+        startup.release_scratch()
+        torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.form.device)
 
     def do_kv_cache_update(
         self,

@@ -47,10 +47,15 @@ def compile_kernels(form: Form, page_size: int, most_queries: int) -> int:
     return max(warm(1, q_indptr=indices[0]), *(warm(1, count + 1) for count in range(most_queries)))
 
 
-def hold_scratch(form: Form, page_size: int) -> None:
+def scratch_bytes(form: Form, page_size: int) -> int:
+    decoding = 2 * compile_kernels(
+        form, page_size, MOST_QUERIES
+    )  # once in the graphs' pool, and once outside
+    return decoding + (PIECE_BYTES if FORMATS[form.cache] == "mxfp4" else 0)
+
+
+def hold_scratch(form: Form, size: int) -> None:
     """vLLM measures its memory in a run that skips attention. So as much as ours takes is held until then."""
-    size = 2 * compile_kernels(form, page_size, MOST_QUERIES)  # once for graphs, and once outside their pool
-    size += PIECE_BYTES if FORMATS[form.cache] == "mxfp4" else 0
     if size > len(_held.get(form.device, ())):
         _held[form.device] = torch.empty(size, dtype=torch.uint8, device=form.device)
 

@@ -1,0 +1,33 @@
+"""What we cannot serve stops real vLLM while it starts, with the reason and the way out."""
+
+import pytest
+
+CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+
+
+@pytest.mark.parametrize(
+    ("cache", "changes", "words"),
+    [
+        (
+            "bf16",
+            {"kv_cache_dtype": "fp8_e5m2"},
+            "does not read a fp8_e5m2 cache. Give --kv-cache-dtype one of",
+        ),
+        ("bf16", {"kv_cache_dtype": "float16"}, "Pass --dtype float16"),
+        ("fp8_block", {"dtype": "float16"}, "Pass --dtype bfloat16"),
+        ("bf16", {"dtype": "float32"}, "runs in torch.float32. Pass --dtype"),
+        ("bf16", {"block_size": 8}, "--block-size a multiple of 16"),
+        ("bf16", {"topk": 128, "block_size": 32}, "--block-size a multiple of 64"),
+        ("bf16", {"hf_overrides": {"kv_lora_rank": 256}}, "(256, 64); expected (512, 64). Leave out"),
+        ("bf16", {"hf_overrides": {"kv_lora_rank": 544, "qk_rope_head_dim": 32}}, "(544, 32); expected"),
+        ("bf16", {"attention_config": {"use_non_causal": True}}, "non-causal attention not supported. Turn"),
+        ("mxfp4", {"topk": 128, "block_size": 64}, "cannot write mxfp4_mla. Choose another"),
+        ("mxfp4", {"kv_transfer_config": CONNECTOR}, "KV connector may cut pages"),
+    ],
+)
+def test_configuration_is_refused(start, release, cache, changes, words):
+    if (release, cache) == ("0.26", "mxfp4"):
+        pytest.skip("vLLM 0.26 has no mxfp4_mla")
+    _, result = start(cache, **changes)
+    assert "mixed-mla cannot serve this configuration" in result["error"]
+    assert words in result["error"]
