@@ -157,7 +157,7 @@ class Engine:
         plan = self.core.scheduler.kv_cache_config
         return {
             "version": version("vllm"),
-            "slots": plan.num_blocks * plan.kv_cache_groups[0].kv_cache_spec.block_size,
+            "slots": plan.num_blocks * self.core.vllm_config.cache_config.block_size,
             "cache_bytes": self.setup.cache_bytes,
             "prefix_hits": self.prefix_hits,
             "compiled_while_serving": driver.load.cache_info().misses - self.kernels_at_start,

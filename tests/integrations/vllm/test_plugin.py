@@ -29,7 +29,7 @@ vllm.__version__, before = "0.25.1", [*backends]
 load_general_plugins()
 assert [*backends] == [*before, backends.MIXED_MLA] and not backends.CUSTOM.is_overridden()
 assert not [name for name in sys.modules if name.startswith("mixed_mla.integrations.vllm.")]
-with pytest.raises(RuntimeError, match="tested with vLLM 0.26.*this is 0.25.1.*leave out --attention-backend"):
+with pytest.raises(RuntimeError, match="tested with vLLM 0.26.*this is 0.25.1.*leave out"):
     backends.MIXED_MLA.get_class()
 """
     python(source, environment)

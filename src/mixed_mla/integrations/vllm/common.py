@@ -89,7 +89,7 @@ class Impl:
         startup.hold_scratch(self.form, self.scratch_bytes)
 
     def reserve_workspace(self) -> None:
-        """0.35 calls this in the run that it measures, and keeps room for that run's peak beside its cache."""
+        """0.35 calls this in the run that it measures, whose peak it keeps room for."""
         startup.release_scratch()
         torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.form.device)
 

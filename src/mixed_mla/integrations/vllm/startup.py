@@ -48,9 +48,7 @@ def compile_kernels(form: Form, page_size: int, most_queries: int) -> int:
 
 
 def scratch_bytes(form: Form, page_size: int) -> int:
-    decoding = 2 * compile_kernels(
-        form, page_size, MOST_QUERIES
-    )  # once in the graphs' pool, and once outside
+    decoding = 2 * compile_kernels(form, page_size, MOST_QUERIES)  # in the graphs' pool, and outside it
     return decoding + (PIECE_BYTES if FORMATS[form.cache] == "mxfp4" else 0)
 
 
