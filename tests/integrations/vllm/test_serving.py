@@ -23,14 +23,6 @@ def serve(start):
         for layer in exact.model.layers if topk else ():
             layer.self_attn.indexer.forward = index
         errors = [judge.errors(exact, record).mean().item() for record in result["records"]]
-        print(
-            "ERRORS",
-            cache,
-            [round(x, 4) for x in errors],
-            result["seen"],
-            result["prefix_hits"],
-            result["slots"],
-        )
         assert all(error <= BOUNDS[cache] for error in errors), errors
         assert result["prefix_hits"] > 0
         # The engine planned for this format's token. Only what does not fill a page is lost.
