@@ -92,6 +92,8 @@ class Engine:
 
         Executor.initialize_from_config = allocate_in_turn
         registry._run_in_subprocess = lambda inspect: inspect()  # spares a second import of vLLM
+        # Engines that start together must not compile into one folder.
+        os.environ.setdefault("VLLM_CACHE_ROOT", str(folder().parent / f"{setup.name}.cache"))
         self.setup, self.llm = setup, vllm.LLM(**arguments(setup, folder()) | changes)
         self.core = self.llm.llm_engine.engine_core.engine_core
         self.kernels_at_start, self.prefix_hits, self.filled = driver.load.cache_info().misses, 0, False

@@ -15,7 +15,6 @@ from pathlib import Path
 from unittest import mock
 
 import workload
-from vllm.v1.executor.abstract import Executor
 from vllm_engine import Engine
 
 ANSWER, TIMEOUT = 6, 900  # tokens, seconds
@@ -37,6 +36,8 @@ def watch():
 
 
 def serve(setup, folder, lengths, changes):
+    from vllm.v1.executor.abstract import Executor
+
     from mixed_mla.integrations.vllm import startup
 
     def held():
@@ -69,7 +70,7 @@ def answer(path):
 
 if __name__ == "__main__":
     replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # vLLM logs to its output
+    os.dup2(2, 1)  # vLLM logs to its output, from its import on
     for module in "vllm.entrypoints.llm", "cpu_worker":
         import_module(module)
     for line in sys.stdin:
