@@ -50,6 +50,16 @@ def test_layouts_and_queries(layout, options):
         INTERPRETED.check(problem, q=pair(problem.q), cache=rope_apart(problem.cache))
 
 
+def test_skipping_a_decay_of_one_changes_no_bit(monkeypatch):
+    """Only NVIDIA's cards do. With so few rows, some tiles raise a peak and some do not."""
+    problem = make_problem("mxfp4", [640], heads=2, score_std=3)
+    with Card(sms=1).plugged_in():
+        plain, _ = INTERPRETED.check(problem)
+    monkeypatch.setattr(backend.shapes.Shape, "skips_decay", True)
+    with Card(sms=1).plugged_in():
+        assert_same_bits(INTERPRETED.check(problem)[0], plain)
+
+
 def test_a_request_with_more_partials_than_are_read_at_once():
     with Card(sms=70).plugged_in():
         INTERPRETED.check(make_problem("bf16", [66 * 64], heads=1))

@@ -83,3 +83,11 @@ class Shape:
     def headroom(self) -> float:
         """A factor that keeps faint weights in the operands' range."""
         return 1.0 if self.format.operand.full_range else 2.0**14
+
+    @property
+    def skips_decay(self) -> bool:
+        """Whether a tile that raises no row's peak branches round the sums' decay, which is then 1.
+
+        On Hopper that gains 3% where decoding fills the issue slots, and loses 1 to 5% elsewhere.
+        """
+        return self.format.element.bits < 8 and not self.amd

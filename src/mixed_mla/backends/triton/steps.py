@@ -67,22 +67,34 @@ def update_softmax(
     # A weight times its token's scales must fit an operand.
     lifted = scores + exponent_of(largest).to(tl.float32) if C.format.scaled_products else scores
     new_peak = tl.maximum(peak, tl.max(lifted, 1))
-    decay, weights = tl.exp2(peak - new_peak)[:, None], tl.exp2(scores - new_peak[:, None])
-    return new_peak, mass * decay + weights, decay, weights * C.headroom
+    decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
+    return new_peak, mass * decay[:, None] + weights, decay, weights * C.headroom
 
 
 @triton.jit
-def add_values(sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, values: tl.tuple) -> tl.tuple:
+def decayed(planes: tl.tuple, decay: tl.tensor) -> tl.tuple:
+    return [plane * decay[:, None] for plane in planes]
+
+
+@triton.jit
+def add_values(
+    sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, values: tl.tuple, C: tl.constexpr
+) -> tl.tuple:
+    if C.skips_decay and tl.min(decay) < 1:
+        sums = decayed(sums, decay)
     updated: tl.tuple = ()
     for j in tl.static_range(len(values)):
-        updated += (tl.dot(weights.to(values[j].dtype), values[j], sums[j] * decay),)
+        operand = weights.to(values[j].dtype)
+        updated += (tl.dot(operand, values[j], sums[j] if C.skips_decay else sums[j] * decay[:, None]),)
     return updated
 
 
 @triton.jit
 def accumulate(sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, tile: Tile, C: tl.constexpr) -> tl.tuple:
     if C.format.scaled_products:
-        sums = [add_values(sums[g], decay, weights * tile.scales[g], tile.latent[g]) for g in C.group_numbers]
+        sums = [
+            add_values(sums[g], decay, weights * tile.scales[g], tile.latent[g], C) for g in C.group_numbers
+        ]
     else:
-        sums = (add_values(sums[0], decay, weights, tile.latent[0]),)
+        sums = (add_values(sums[0], decay, weights, tile.latent[0], C),)
     return sums
