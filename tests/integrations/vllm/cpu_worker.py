@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import torch
 from picking import picked
+from triton.runtime.interpreter import InterpretedFunction
 from vllm import _custom_ops as ops
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.models import deepseek_v2
@@ -102,6 +103,7 @@ class Worker(CPUWorker):
         builder = mla_attention.MLACommonMetadataBuilder
         builder.determine_chunked_prefill_workspace_size = staticmethod(lambda config: WORKSPACE)
         topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
+        InterpretedFunction.constexprs = ()  # counted for a replay that only a compiled kernel takes
         deepseek_v2.Indexer.forward = index
         indexer.DeepseekV32IndexerMetadataBuilder.build = lambda *given, **options: None
         super().__init__(*given, **options)

@@ -55,7 +55,8 @@ def test_each_cache(serve, release, cache):
 
 def test_preempted_requests_resume(serve):
     """Four requests fill the cache, and then each needs a page."""
-    assert serve("bf16", slots=416, lengths=[[95, 95, 95, 110], [100, 100, 100]])["preemptions"]
+    lengths = [[95, 95, 95, 110], [100, 100, 100]]
+    assert serve("bf16", slots=416, block_size=16, lengths=lengths)["preemptions"]
 
 
 @pytest.mark.parametrize("cache", ["bf16", "fp8_block"])
