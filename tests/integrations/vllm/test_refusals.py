@@ -28,8 +28,8 @@ CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
 def test_configuration_is_refused(start, release, cache, changes, words):
     if (release, cache) == ("0.26", "mxfp4"):
         pytest.skip("vLLM 0.26 has no mxfp4_mla")
-    if (release, changes) == ("0.36", {"kv_cache_dtype": "float16"}):
-        pytest.skip("vLLM 0.36 refuses this by itself")
+    if release != "0.26" and changes == {"kv_cache_dtype": "float16"}:
+        pytest.skip("a later vLLM refuses this by itself")
     _, result = start(cache, **changes)
     assert "mixed-mla cannot serve this configuration" in result["error"]
     assert words in result["error"]
