@@ -68,17 +68,28 @@ def test_a_config_may_turn_causality_off(device, attention):
     assert against_stock(model, stepping(count=4)) < BOUNDS["fp16"]
 
 
-MASKS = {
+PATTERNS = {
     "hole": hide(REAL, 0, 4),
     "right_padding": REAL.flip(1),
     "short": REAL[:, :20],
     "tree": hide(CAUSAL, 0, 0, 1, 20),
+    "tree_of_biases": biases(hide(CAUSAL, 0, 0, 1, 20)),
     "window": CAUSAL & torch.ones(2, 22, dtype=torch.bool).triu(12),
-    "one_head": hide(CAUSAL.repeat(1, 4, 1, 1), 0, 3, slice(None), 0),
     "acausal": REAL[:, None, None],
+    "shared": hide(CAUSAL, 1, 0, 0, 12)[1:],
+}
+MASKS = {
+    "one_head": hide(CAUSAL.repeat(1, 4, 1, 1), 0, 3, slice(None), 0),
     "bias": biases(CAUSAL, -2.0),
     "integers": CAUSAL.long(),
 }
+
+
+@pytest.mark.parametrize("mask", PATTERNS)
+def test_any_pattern_of_shown_tokens_is_honoured(device, model, mask):
+    run = stepping(attention_mask=device.put(PATTERNS[mask]))
+    assert relative_error(run(model), stepping(attention_mask=device.put(REAL))(model)) > 0.02
+    assert against_stock(model, run) < BOUNDS["fp16"]
 
 
 @pytest.mark.parametrize("mask", MASKS)
@@ -106,13 +117,13 @@ def test_a_mask_that_a_hook_gives_one_layer_counts(device, model, in_place):
         return go_on(model, cache, attention_mask=device.put(CAUSAL[[0, 0]]))
 
     assert against_stock(model, run) < BOUNDS["fp16"]
-    with pytest.raises(ValueError, match="attention_mask"):
-        run(enable(model), MASKS["tree"])
+    assert against_stock(model, lambda each: run(each, PATTERNS["tree"])) < BOUNDS["fp16"]
 
 
 @pytest.mark.parametrize("attention", ["flash_attention_2", "flex_attention"])
+@pytest.mark.parametrize("visible", [CAUSAL, hide(CAUSAL, 0, 0, slice(None), 4)], ids=["padding", "hole"])
 @torch.no_grad()
-def test_the_masks_of_flash_and_flex_attention_are_read(device, model, attention):
+def test_the_masks_of_flash_and_flex_attention_are_read(device, model, attention, visible):
     """Neither function runs in a decode step, so neither has to be able to."""
 
     def mask_of(visible):
@@ -121,10 +132,9 @@ def test_the_masks_of_flash_and_flex_attention_are_read(device, model, attention
             return visible[:, 0, -1]
         return create_block_mask(lambda b, h, q, k: visible[b, 0, q, k], 2, 1, 2, 22, device.device)
 
-    want, cache = stepping(attention_mask=device.put(REAL))(model), fill(enable(model, "fp16"))
+    want, cache = stepping(attention_mask=device.put(visible))(model), fill(enable(model, "fp16"))
     model.config._attn_implementation = attention
-    assert_refused(model, cache, "attention_mask", attention_mask=mask_of(MASKS["tree"]))
-    assert relative_error(go_on(model, cache, attention_mask=mask_of(CAUSAL)), want) < BOUNDS["fp16"]
+    assert relative_error(go_on(model, cache, attention_mask=mask_of(visible)), want) < BOUNDS["fp16"]
 
 
 @torch.no_grad()

@@ -144,12 +144,6 @@ def test_what_it_cannot_honour_is_named(device):
         generate(model, inputs, cache_implementation="static")
     with pytest.raises(ValueError, match="output_attentions"):
         generate(model, inputs, output_attentions=True)
-    with torch.no_grad():
-        cache = model(**inputs).past_key_values
-        holed = torch.nn.functional.pad(inputs["attention_mask"].flip(1), (0, 1), value=1)
-        with pytest.raises(ValueError, match="padding on the left"):
-            model(inputs["input_ids"][:, :1], holed, past_key_values=cache)
-    assert [layer.get_seq_length() for layer in cache.layers] == [58, 58]
     with pytest.raises(ValueError, match="kv_lora_rank is 640"):
         enable(build(kv_lora_rank=640))
     with pytest.raises(TypeError, match="model is a Linear"):
@@ -164,6 +158,21 @@ def test_what_it_cannot_honour_is_named(device):
 def test_a_prompt_may_come_in_chunks_of_which_some_are_all_padding(device, format, chunk):
     model, inputs = build().to(device.device), prompts(device, [0, 23])
     result = generate(enable(model, format), inputs, prefill_chunk_size=chunk)
+    assert error_against_stock(model, inputs, result) < BOUNDS[format]
+
+
+@pytest.mark.parametrize("format", ["fp16", "fp8", "mxfp4"])
+@pytest.mark.parametrize("turn", [6, 20])
+def test_a_second_turn_of_a_padded_batch(device, format, turn):
+    """Its padding comes after cached tokens. A short turn is itself a decode step."""
+    model, inputs = enable(build().to(device.device), format), prompts(device)
+    first, added = generate(model, inputs), prompts(device, [58 - turn, 55, 57])
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 10), value=1)
+    inputs = {
+        name: torch.cat([before, added[name][:, -turn:]], 1)
+        for name, before in (("input_ids", first.sequences), ("attention_mask", mask))
+    }
+    result = generate(model, inputs, past_key_values=first.past_key_values)
     assert error_against_stock(model, inputs, result) < BOUNDS[format]
 
 

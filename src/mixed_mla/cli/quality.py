@@ -65,7 +65,7 @@ def _load(name: str) -> tuple[Any, Any]:
 
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type not in ("deepseek_v2", "deepseek_v3") and (reason := factored.obstacle(config)):
+        if not hasattr(config, "kv_lora_rank") and (reason := factored.obstacle(config)):
             raise UsageError(f"MODEL {name} cannot be measured: {reason}.")
         # A CPU is quicker in float32, unless the model is too large for that to matter.
         small = machine.gpu() is None and config.hidden_size <= 1024

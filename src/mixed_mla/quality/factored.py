@@ -22,7 +22,7 @@ FAMILIES = ("llama", "qwen2")  # whose attention is plain and causal
 def obstacle(config: Any) -> str | None:
     if config.model_type not in FAMILIES or getattr(config, "sliding_window", None):
         return (
-            f"it is a {config.model_type} model, not DeepSeek-V2 or V3, nor a Llama or Qwen2 without a window"
+            f"it is a {config.model_type} model, with no latents, and not a Llama or Qwen2 without a window"
         )
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if width > ROTARY or (2 * config.num_key_value_heads - 1) * width > LATENT:

@@ -35,7 +35,7 @@ class Quality:
 
 
 def has_latents(model: Any) -> bool:
-    return bool(stock.find(model, stock.BODIES))
+    return bool(stock.bodies(model))
 
 
 @torch.no_grad()
@@ -50,10 +50,8 @@ def _predict(model: Any, form: Form, window: Tensor) -> tuple[Tensor, Tensor]:
     model(window[None, :PROMPT], **cached)
     outputs: dict[Any, list[Tensor]] = defaultdict(list)
     with ExitStack() as hooks:
-        for layer in model.base_model.layers:
-            hook = layer.self_attn.register_forward_hook(
-                lambda x, _, out: outputs[x].append(out[0][0].float().cpu())
-            )
+        for module in stock.attentions(model) or [layer.self_attn for layer in model.base_model.layers]:
+            hook = module.register_forward_hook(lambda x, _, out: outputs[x].append(out[0][0].float().cpu()))
             hooks.callback(hook.remove)
         for chunk in window[PROMPT:].split(MAX_QUERIES):
             logits.append(model(chunk[None], **cached).logits[0].float().cpu())

@@ -1,4 +1,4 @@
-"""Hugging Face's DeepSeek-V2 and V3 models over a cache in our formats. Needs `mixed-mla[transformers]`."""
+"""Hugging Face's MLA models over a cache in our formats. Needs `mixed-mla[transformers]`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ except ImportError as error:
     ) from error
 
 from ... import formats
-from . import attention, body, checks, patches, stock
+from . import attention, body, checks, patches, stock, trial
 
 __all__ = ["disable", "enable"]
 
@@ -21,7 +21,7 @@ BATCHING = "init_continuous_batching"  # where `generate_batch` starts. Later, a
 
 
 def _refuse_batching(model: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if any(map(patches.in_force, stock.find(model, stock.BODIES))):
+    if any(map(patches.in_force, stock.bodies(model))):
         raise ValueError(
             "generate_batch, continuous batching and cache_implementation='paged' bring their own cache, "
             "which mixed-mla does not serve. Call generate on a left-padded batch, or disable(model)."
@@ -42,16 +42,19 @@ def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None) -> A
     encoding = formats.find(format)
     if rotate not in (None, True, False):
         raise TypeError(f"rotate is {rotate!r}; expected True, False or None.")
-    bodies = stock.find(model, stock.BODIES) if isinstance(model, torch.nn.Module) else []
-    modules = [module for each in bodies for module in stock.find(each, stock.ATTENTIONS)]
+    bodies = stock.bodies(model) if isinstance(model, torch.nn.Module) else []
+    modules = [module for each in bodies for module in stock.attentions(each)]
     if not bodies:
         raise TypeError(
-            f"model is a {type(model).__name__}; expected a DeepSeek-V2 or V3 model of transformers."
+            f"model is a {type(model).__name__}; expected one of transformers' own models with latent "
+            "attention and a kv_b_proj, such as DeepSeek-V2 or V3."
         )
     if not modules:
         raise ValueError("No self_attn of the model is transformers' own, so none has a kv_b_proj to absorb.")
     for module in modules:
         checks.check_module(module)
+    for module in {type(module): module for module in modules}.values():
+        trial.check(module)
 
     for each in bodies:
         body.patch(each, encoding.name, format == "mxfp4" if rotate is None else bool(rotate))

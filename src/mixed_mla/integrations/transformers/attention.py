@@ -1,50 +1,74 @@
-"""An attention module's forward pass for a few new tokens, with `kv_b_proj` absorbed on either side."""
+"""An attention module's forward pass for a few new tokens.
+
+The family's own `forward` runs, so all that it does to the query, the new latents and the output still
+happens. It calls three things that are ours: the cache's `update`, `expand_kv` and the attention function.
+The first two hand on a `NeverExpanded`, and the third decodes.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
+from transformers import AttentionInterface
 
-from . import checks, gradients, patches, stock
+from . import checks, gradients, patches, projection, stock
 from .cache import MAX_QUERIES, LatentLayer
+from .masks import Mask
+from .stand_in import StandIn
 from .step import Step
 
-
-def _embed_positions(module: Any, q: Tensor, k: Tensor, embeddings: Any) -> tuple[Tensor, Tensor]:
-    """By the model's own functions, on `[batch, heads, tokens, width]`."""
-    family = checks.family_of(module)
-    if isinstance(embeddings, Tensor):
-        return family.apply_rotary_emb(q, k, embeddings.to(q.device))
-    embed = (
-        family.apply_rotary_pos_emb_interleave
-        if module.config.rope_interleave
-        else family.apply_rotary_pos_emb
-    )
-    return embed(q, k, *embeddings)
+FUNCTION = "mixed_mla_decode"  # the name by which a `forward` finds `_attend`
 
 
-def _decode(module: Any, hidden_states: Tensor, embeddings: Any, layer: LatentLayer, step: Step) -> Tensor:
-    weight, bias = checks.check_module(module)
-    if module.q_lora_rank is None:
-        q = module.q_proj(hidden_states)
-    else:
-        q = module.q_b_proj(module.q_a_layernorm(module.q_a_proj(hidden_states)))
-    rank, plain, rotary = module.kv_lora_rank, module.qk_nope_head_dim, module.qk_rope_head_dim
-    q_plain, q_rotary = q.unflatten(-1, (-1, plain + rotary)).split([plain, rotary], -1)
-    latent, k_rotary = module.kv_a_proj_with_mqa(hidden_states).split([rank, rotary], -1)
-    q_rotary, k_rotary = _embed_positions(module, q_rotary.transpose(1, 2), k_rotary[:, None], embeddings)
-    layer.append(module.kv_a_layernorm(latent), k_rotary[:, 0], step)
+class NeverExpanded:
+    """Stands for a layer's keys or values. It is no tensor, so a family that would change them fails."""
 
-    head = -1, plain + module.v_head_dim
-    to_keys, to_values = weight.unflatten(0, head).split([plain, module.v_head_dim], 1)
-    q_latent = torch.einsum("bthp,hpr->bthr", q_plain, to_keys)
-    mixed = layer.attend(q_latent, q_rotary.transpose(1, 2), module.scaling, step)
-    out = torch.einsum("bthr,hvr->bthv", mixed, to_values)
-    if bias is not None:  # the keys' part adds the same to each score of a row, which softmax ignores
-        out = out + bias.unflatten(0, head)[:, plain:].to(out.dtype)
-    return module.o_proj(out.flatten(2))
+    def __init__(self, new: Tensor) -> None:
+        self.new = new  # the step's own tokens, `[batch, 1, tokens, width]`
+
+
+class _Decoding(StandIn):
+    """Both the module and the cache, to the module's `forward`."""
+
+    def __init__(self, module: Any, layer: LatentLayer, step: Step) -> None:
+        super().__init__(module, config=StandIn(module.config, _attn_implementation=FUNCTION))
+        self._layer, self._step = layer, step
+
+    def update(self, latent: Tensor, rotary: Tensor, *_: Any, **__: Any) -> tuple[NeverExpanded, ...]:
+        return NeverExpanded(latent), NeverExpanded(rotary)
+
+    def expand_kv(self, latent: Any, rotary: Any) -> tuple[Any, Any]:
+        return latent, rotary
+
+
+def _use_mask(
+    module: Any, mask: Any, given: dict[str, Any], shape: Any, layer: LatentLayer, step: Step
+) -> Mask:
+    causal = bool(module.is_causal if given.get("is_causal") is None else given["is_causal"])
+    batch, count = shape
+    return step.use_mask(mask, checks.attention_kind(module), causal, batch, count, layer.length + count)
+
+
+def _attend(
+    decoding: Any, query: Tensor, key: Any, value: Any, attention_mask: Any, *, scaling: float, **given: Any
+) -> tuple[Tensor, None]:
+    if not isinstance(key, NeverExpanded) or not isinstance(value, NeverExpanded):
+        raise ValueError(
+            f"The keys and values of {decoding.config.model_type!r} did not come straight from mixed-mla's "
+            f"cache. Only enable(model) may choose attn_implementation {FUNCTION!r}."
+        )
+    module, layer, step = decoding._original, decoding._layer, decoding._step
+    linear, (batch, _, count, _) = checks.check_module(module), query.shape
+    mask = _use_mask(module, attention_mask, given, (batch, count), layer, step)
+    checks.check_call(module, mask.kind, batch, attention_mask, given)
+    mask.read()
+    layer.append(key.new[:, 0], value.new[:, 0], step)
+    attend = partial(layer.attend, softmax_scale=scaling, step=step)
+    return projection.absorbed(module, linear, query, attend), None
+
+
+AttentionInterface.register(FUNCTION, _attend)
 
 
 def _forward(
@@ -56,19 +80,15 @@ def _forward(
         return run(*args, **kwargs)
 
     layer.take_back()
-    hidden_states, step, kind = given["hidden_states"], layer.step or Step(), checks.attention_kind(module)
-    batch, count, _ = hidden_states.shape
-    causal = bool(module.is_causal if given.get("is_causal") is None else given["is_causal"])
-    mask = step.use_mask(given.get("attention_mask"), kind, causal, batch, count, layer.length + count)
+    shape, step = given["hidden_states"].shape[:2], layer.step or Step()
     if layer.length:
         gradients.refuse_forward_mode()
-    if count > MAX_QUERIES or not layer.length:
+    if shape[1] > MAX_QUERIES or not layer.length:
+        _use_mask(module, given.get("attention_mask"), given, shape, layer, step)
         return run(*args, **kwargs)
-    checks.check_call(module, kind, given)
-    mask.read_padding()
-    return _decode(module, hidden_states, given["position_embeddings"], layer, step), None
+    decoding = _Decoding(module, layer, step)
+    return stock.ancestor(module).forward(decoding, **stock.with_cache(parameters, given, decoding))
 
 
 def patch(module: Any) -> None:
-    parameters = stock.parameters_of(stock.ancestor(module, stock.ATTENTIONS))
-    patches.apply(module, "forward", partial(_forward, parameters))
+    patches.apply(module, "forward", partial(_forward, stock.parameters_of(stock.ancestor(module))))

@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from . import attention, checks, patches, stock
-from .cache import MAX_QUERIES, LatentLayer, adopt
+from .cache import MAX_QUERIES, LatentLayer, adopt, is_recurrent
 from .step import Step
 
 
@@ -21,14 +21,16 @@ def _wants_cache(body: Any, given: dict[str, Any]) -> bool:
 def _prepare_attention(body: Any, decodes: bool) -> None:
     """Modules may have been changed or replaced since `enable`."""
     for layer in body.layers:
-        if stock.ancestor(module := getattr(layer, "self_attn", None), stock.ATTENTIONS):
-            if not patches.in_force(module):
-                attention.patch(module)
-            if decodes:
-                checks.check_module(module)
+        own: Any = getattr(layer, "self_attn", None)
+        for module in own if isinstance(own, torch.nn.ModuleList) else [own]:
+            if stock.is_attention(module):
+                if not patches.in_force(module):
+                    attention.patch(module)
+                if decodes:
+                    checks.check_module(module)
 
 
-def _attempt(run: Callable[[], Any], layers: list[LatentLayer], step: Step) -> Any:
+def _attempt(run: Callable[[], Any], layers: list[LatentLayer], step: Step, recurrent: bool = False) -> Any:
     """The result. If there is none, or the step says to repeat, the layers are left at their old lengths."""
     states, result = [(layer.length, layer.history) for layer in layers], None
     for layer in layers:
@@ -41,6 +43,7 @@ def _attempt(run: Callable[[], Any], layers: list[LatentLayer], step: Step) -> A
             layer.step = None
             if result is None:
                 layer.length, layer.history, layer._lent = length, history, None
+                layer.is_torn = recurrent
     return result
 
 
@@ -60,23 +63,23 @@ def _forward(
         if not _wants_cache(body, given):
             return run(*args, **kwargs)
         cache = DynamicCache(config=body.config)
-        kwargs = {name: x for name, x in given.items() if name not in stock.CACHE_NAMES}
-        args, kwargs[stock.cache_name(parameters)] = (), cache
+        args, kwargs = (), stock.with_cache(parameters, given, cache)
 
     layers = adopt(cache, body.config.num_hidden_layers, format, rotate)
     inputs = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
-    decodes = inputs is not None and cache.get_seq_length() > 0 and inputs.shape[1] <= MAX_QUERIES
+    decodes = inputs is not None and layers[0].length > 0 and inputs.shape[1] <= MAX_QUERIES
     _prepare_attention(body, decodes)
     whole_pass = partial(run, *args, **kwargs)
+    recurrent = any(map(is_recurrent, cache.layers))  # such a state cannot be put back
     # A value that is out of range is rare. To look for one in each layer, the host would wait for the GPU.
-    if decodes and not torch.compiler.is_compiling():
+    if decodes and not recurrent and not torch.compiler.is_compiling():
         result = _attempt(whole_pass, layers, Step(partial(stock.can_run_twice, body)))
         if result is not None:
             return result
-    return _attempt(whole_pass, layers, Step())
+    return _attempt(whole_pass, layers, Step(), recurrent)
 
 
 def patch(body: Any, format: str, rotate: bool) -> None:
-    parameters = stock.parameters_of(stock.ancestor(body, stock.BODIES))
+    parameters = stock.parameters_of(stock.ancestor(body))
     stock.cache_name(parameters)
     patches.apply(body, "forward", partial(_forward, format, rotate, parameters))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import Cache, CacheLayerMixin, DynamicLayer
+from transformers.cache_utils import LinearAttentionLayer
 
 from ...cache import KVCache
 from ...formats import FORMATS, LATENT, ROTARY, WIDTH
@@ -39,6 +40,7 @@ class LatentLayer(Latents, CacheLayerMixin):
 
     is_sliding, is_croppable = False, True
     step: Step | None = None  # during a forward pass
+    is_torn = False  # whether a pass failed after which the cache's recurrent layers may be ahead of this one
     _lent: list[Any] | None = None
 
     def __init__(self, format: str, rotate: bool) -> None:
@@ -124,7 +126,7 @@ class LatentLayer(Latents, CacheLayerMixin):
 
     def reset(self) -> None:
         self.clear()
-        self._lent, self.is_initialized = None, False
+        self._lent, self.is_initialized, self.is_torn = None, False, False
 
     def crop(self, tokens_to_remove: int) -> None:
         """A positive count is the length to keep, as in transformers 5.17."""
@@ -175,6 +177,11 @@ class LatentLayer(Latents, CacheLayerMixin):
                 self.kv = KVCache(data, self.format.name, scales=torch.ones_like(scale))
 
 
+def is_recurrent(layer: Any) -> bool:
+    """As most of a hybrid model's are. Those stay the model's own."""
+    return type(layer) is LinearAttentionLayer
+
+
 def _is_usable(layer: Any) -> bool:
     if type(layer) is LatentLayer:
         return stock.stands_for_class(layer, "update", vars(layer).get("update"))
@@ -191,12 +198,18 @@ def adopt(cache: Any, count: int, format: str, rotate: bool) -> list[LatentLayer
         )
     if cache.layer_class_to_replicate is not None:
         cache.layers += [cache.layer_class_to_replicate() for _ in range(len(cache.layers), count)]
-    if cache.offloading or not all(map(_is_usable, cache.layers)):
+    ours = {index: layer for index, layer in enumerate(cache.layers) if not is_recurrent(layer)}
+    if cache.offloading or not ours or not all(map(_is_usable, ours.values())):
         raise ValueError(
             "The cache (past_key_values) must be None, an empty DynamicCache, or one filled after enable(), "
             "with no offloading and no layers of another kind. Leave cache_implementation unset."
         )
-    for index, layer in enumerate(cache.layers):
+    if any(getattr(layer, "is_torn", False) for layer in ours.values()):
+        raise ValueError(
+            "A pass over this cache (past_key_values) failed, and its recurrent layers cannot be put back as "
+            "they were. Start a new cache, or reset it."
+        )
+    for index, layer in ours.items():
         if type(layer) is LatentLayer and (layer.format.name, layer.rotate) == (format, rotate):
             layer.take_back()
         elif not layer.get_seq_length():
@@ -207,4 +220,4 @@ def adopt(cache: Any, count: int, format: str, rotate: bool) -> list[LatentLayer
                 f"rotate={layer.rotate}, and the model now has format={format!r}, rotate={rotate}. "
                 "Start a new cache, or call enable() as before."
             )
-    return cache.layers
+    return [cache.layers[index] for index in ours]

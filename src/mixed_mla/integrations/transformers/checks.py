@@ -3,62 +3,29 @@
 import sys
 from typing import Any
 
-from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...data import torch_private
 from ...formats import LATENT, ROTARY
 from . import patches, stock
+from .projection import WAY_OUT, linear_of
 
 KINDS = ("eager", "sdpa", "flash", "flex")  # each has a function `<kind>_attention_forward`
 # Arguments that a model hands on to those functions, and that change what one of them computes.
-OPTIONS = ("position_bias", "s_aux", "softcap", "sliding_window", "cu_seq_lens_q", "cu_seq_lens_k")
-WAY_OUT = "or call disable(model)."
+OPTIONS = "position_bias", "s_aux", "softcap", "sliding_window", "indices", "cu_seq_lens_q", "cu_seq_lens_k"
 
 
-def _is_idle_lora(layer: Any) -> bool:
-    """Whether this is PEFT's LoRA, and will do no more than call the layer that it wraps."""
-    if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
-        return False
-    if torch_private.has_forward_hooks(layer) or not stock.has_method_of(layer, type(layer), "forward"):
-        return False
-    if layer.disable_adapters:
-        return not layer.merged  # or its next call would change the weight, to unmerge
-    return layer.merged or not any(name in layer.lora_A for name in layer.active_adapters)
-
-
-def projection(module: Any) -> tuple[Tensor, Tensor | None]:
-    """The weight and the bias that say all that `kv_b_proj` does now."""
-    linear = module.kv_b_proj
-    if _is_idle_lora(linear):
-        linear = linear.base_layer
-    if not isinstance(linear, nn.Linear):
-        name = f"{type(linear).__module__}.{type(linear).__name__}"
-        fault = f"is a {name}. Merge its adapters (PEFT's merge_adapter), dequantize it,"
-    elif type(weight := linear.weight) not in (Tensor, nn.Parameter):
-        fault = f"has a weight of class {type(weight).__name__}. Give it a plain one,"
-    elif not weight.is_floating_point() or weight.dtype.itemsize < 2:
-        fault = f"has a weight in {weight.dtype}. Dequantize it,"
-    elif weight.is_meta:
-        fault = "is offloaded. Keep it in memory,"
-    elif not stock.has_method_of(linear, nn.Linear, "forward"):
-        fault = "has another forward. Restore it,"
-    elif torch_private.has_forward_hooks(linear):
-        fault = "has a forward hook or pre-hook. Remove it,"
-    else:
-        return weight, linear.bias
-    raise ValueError(
-        f"Decode absorbs kv_b_proj without calling it, so it must be a plain nn.Linear. "
-        f"That of layer {module.layer_idx} {fault} {WAY_OUT}"
-    )
-
-
-def check_module(module: Any) -> tuple[Tensor, Tensor | None]:
-    """Returns its `projection`."""
+def check_module(module: Any) -> Any:
+    """Returns the layer to absorb."""
+    if hasattr(module, "indexer"):
+        raise ValueError(
+            f"{type(module).__name__}, of model type {module.config.model_type!r}, attends to the tokens "
+            "that an indexer picks, which enable does not serve. Use the stock model."
+        )
     for name, most in ("kv_lora_rank", LATENT), ("qk_rope_head_dim", ROTARY):
         if (width := getattr(module, name)) > most:
             raise ValueError(f"The model's {name} is {width}; the limit is {most}.")
-    kind, patch = stock.ancestor(module, stock.ATTENTIONS), patches.of(module)
+    kind, patch = stock.ancestor(module), patches.of(module)
     # A wrapper that came after ours still runs. One that came before would not.
     forward = vars(module).get("forward") if patch is None else patch.displaced
     own_forward = type(module).forward is kind.forward and stock.is_shipped(kind.forward)
@@ -71,12 +38,12 @@ def check_module(module: Any) -> tuple[Tensor, Tensor | None]:
                 f"The {name} of layer {module.layer_idx}'s self_attn, a {type(module).__name__}, is not "
                 f"transformers' own, and decode would pass it and kv_b_proj by. Restore it, {WAY_OUT}"
             )
-    return projection(module)
+    return linear_of(module)
 
 
 def family_of(module: Any) -> Any:
     """The Python module that defines the model."""
-    return sys.modules[stock.ancestor(module, stock.ATTENTIONS).__module__]
+    return sys.modules[stock.ancestor(module).__module__]
 
 
 def attention_kind(module: Any) -> str | None:
@@ -89,7 +56,8 @@ def attention_kind(module: Any) -> str | None:
     return kind if kind in KINDS else None
 
 
-def check_call(module: Any, kind: str | None, given: dict[str, Any]) -> None:
+def check_call(module: Any, kind: str | None, batch: int, mask: Any, given: dict[str, Any]) -> None:
+    """Takes what reaches the attention function."""
     if kind is None:
         raise ValueError(
             f"attn_implementation is {module.config._attn_implementation!r}, whose function is not "
@@ -100,9 +68,9 @@ def check_call(module: Any, kind: str | None, given: dict[str, Any]) -> None:
         raise ValueError(
             f"A global module hook is registered, and decode does not call kv_b_proj. Remove it, {WAY_OUT}"
         )
-    if module.training and module.attention_dropout:
+    if given.get("dropout"):
         raise ValueError(
-            f"attention_dropout is {module.attention_dropout} in train mode, and decode has no dropout. "
+            f"attention_dropout is {given['dropout']} in train mode, and decode has no dropout. "
             f"Call model.eval(), {WAY_OUT}"
         )
     if given.get("output_attentions", module.config.output_attentions):
@@ -111,9 +79,9 @@ def check_call(module: Any, kind: str | None, given: dict[str, Any]) -> None:
         if given.get(name) is not None:
             raise ValueError(f"{name} is not supported in a decode step. Leave it out, {WAY_OUT}")
     positions = given.get("position_ids")
-    if kind != "flash" or positions is None or given.get("attention_mask") is not None:
+    if kind != "flash" or positions is None or mask is not None:
         return
-    if len(given["hidden_states"]) == 1 < positions.shape[-1] and (positions.diff() != 1).any():
+    if batch == 1 < positions.shape[-1] and (positions.diff() != 1).any():
         raise ValueError(
             "position_ids are not consecutive, which flash attention takes for packed sequences. "
             "A decode step has one sequence in a row."

@@ -8,8 +8,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 HIDING = -1e9  # a bias of this or less hides a token, as does the least value of its type
 REFUSAL = (
-    "attention_mask must cover the {} tokens and hide padding on the left alone: a decode step takes no "
-    "holes, right padding, biases or other patterns."
+    "attention_mask must cover the {} tokens, and only show or hide each, alike for all heads: a decode step "
+    "takes no biases."
 )
 
 
@@ -17,19 +17,35 @@ def _is_hidden(mask: Tensor) -> Tensor:
     return mask <= max(HIDING, torch.finfo(mask.dtype).min) if mask.is_floating_point() else ~mask
 
 
-def _left_padding(mask: Tensor, count: int) -> Tensor:
-    """Of `[batch, heads, queries, tokens]`, which must be causal over its last `count` tokens."""
-    visible = mask == 0 if mask.is_floating_point() else mask
-    padding, positions = (~visible[:, 0, -1]).sum(1), torch.arange(mask.shape[-1], device=mask.device)
+def _is_shown(mask: Tensor) -> Tensor:
+    return mask == 0 if mask.is_floating_point() else mask
+
+
+def _is_exactly(mask: Tensor, wanted: Tensor) -> bool:
+    return bool(torch.where(wanted, _is_shown(mask), _is_hidden(mask)).all())
+
+
+def _left_padding(mask: Tensor, count: int) -> Tensor | None:
+    """Of `[batch, heads, queries, tokens]`, if that and causality over the last `count` are all it hides."""
+    padding, positions = (~_is_shown(mask[:, 0, -1])).sum(1), torch.arange(mask.shape[-1], device=mask.device)
     wanted = (positions >= padding[:, None, None, None]) & (positions <= positions[-count:, None])
-    if not torch.where(wanted, visible, _is_hidden(mask)).all():
-        raise ValueError(REFUSAL.format(mask.shape[-1]))
+    return padding if _is_exactly(mask, wanted) else None
+
+
+def _only_left_padding(mask: Tensor, count: int) -> Tensor:
+    if (padding := _left_padding(mask, count)) is None:
+        raise ValueError(
+            "Under torch.compile, attention_mask may hide padding on the left alone: a graph has one layout."
+        )
     return padding
 
 
 # As an operator, it can read values in the middle of a compiled graph.
 _left_padding_op = torch.library.custom_op(
-    "mixed_mla::transformers_left_padding", _left_padding, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+    "mixed_mla::transformers_left_padding",
+    _only_left_padding,
+    mutates_args=(),
+    tags=(torch.Tag.cudagraph_unsafe,),
 )
 _left_padding_op.register_fake(lambda mask, count: mask.new_empty(mask.shape[0], dtype=torch.int64))
 
@@ -49,7 +65,9 @@ class Mask:
     ) -> None:
         self.given, self.kind, self.causal = given, kind, causal
         self.batch, self.count, self.length = batch, count, length
-        self.padding: Tensor | None = None  # [batch], once `read_padding` has found some to count
+        # `read` finds one of these, unless there is no mask.
+        self.padding: Tensor | None = None  # [batch], on the left
+        self.shown: Tensor | None = None  # [batch, count, length], for any other pattern
         self._seen: Tensor | None = None
 
     def _dense(self) -> Tensor | None:
@@ -73,9 +91,9 @@ class Mask:
             self._seen = ~_is_hidden(mask.amax((1, 2)))
         return self._seen
 
-    def read_padding(self) -> None:
-        """Before decode, which can pass over tokens only at the start of each sequence."""
-        if self.padding is not None:
+    def read(self) -> None:
+        """Before decode."""
+        if self.padding is not None or self.shown is not None:
             return
         if self.given is None:
             # Without a mask, only flash attention hides the later new tokens and nothing else.
@@ -86,4 +104,14 @@ class Mask:
             raise ValueError(REFUSAL.format(self.length))
         read = _left_padding_op if torch.compiler.is_compiling() else _left_padding
         count = self.count if self.causal and self.kind != "flash" else 1
-        self.padding = read(mask.detach(), count).expand(self.batch)
+        if (padding := read(mask.detach(), count)) is not None:
+            self.padding = padding.expand(self.batch)
+            return
+        if not _is_exactly(mask, shown := _is_shown(mask[:, :1])):
+            raise ValueError(REFUSAL.format(self.length))
+        self.shown = shown[:, 0].expand(self.batch, self.count, -1)
+        if (
+            self.kind == "flash" and self.count > 1
+        ):  # its mask has only the padding, of which it drops the queries
+            self.shown = self.shown & self.shown[:, 0, -self.count :, None]
+            self.shown = self.shown.tril(self.length - self.count) if self.causal else self.shown

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...data import torch_private
-from ...layouts import Ragged
+from ...layouts import Layout, Ragged, Sparse
 from .masks import Mask
 
 
@@ -60,12 +60,17 @@ class Step:
             self._made[key] = starts + torch.arange(begin, end, device=device)
         return self._made[key]
 
-    def layout(self, batch: int, room: int, length: int, device: torch.device) -> Ragged:
+    def layout(self, batch: int, room: int, length: int, device: torch.device) -> Layout:
         if (key := (batch, room, length, device)) not in self._made:
-            if self.mask is None or self.mask.padding is None:
-                padding = torch.zeros(batch, dtype=torch.int64, device=device)
-            else:
-                padding = self.mask.padding.to(device)
-            starts = torch.arange(batch + 1, device=device) * room + pad(padding, (0, 1))
-            self._made[key] = Ragged(starts, length - padding)
+            self._made[key] = self._layout(*key)
         return self._made[key]
+
+    def _layout(self, batch: int, room: int, length: int, device: torch.device) -> Layout:
+        if self.mask is not None and self.mask.shown is not None:
+            slots = self.slots(batch, room, 0, length, device)
+            return Sparse(slots[:, None].where(self.mask.shown.to(device), -1))
+        if self.mask is None or self.mask.padding is None:
+            padding = torch.zeros(batch, dtype=torch.int64, device=device)
+        else:
+            padding = self.mask.padding.to(device)
+        return Ragged(torch.arange(batch + 1, device=device) * room + pad(padding, (0, 1)), length - padding)

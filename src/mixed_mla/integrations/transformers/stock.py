@@ -4,27 +4,44 @@ import inspect
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from ...data.facts import either
 from ...data.torch_private import has_forward_hooks
 from . import patches
 
-BODIES = ("DeepseekV2Model", "DeepseekV3Model")
-ATTENTIONS = ("DeepseekV2Attention", "DeepseekV3Attention")
 CACHE_NAMES = ("cache", "past_key_values")  # of the models' argument, in newer and older transformers
 PACKAGES = ("torch.", "transformers.", "peft.")
 
 
-def ancestor(module: Any, names: tuple[str, ...]) -> Any:
-    """Its class of one of these names, or None. Those in a model's own repository have other internals."""
+def ancestor(module: Any) -> Any:
+    """Its class among transformers' models, or None. A model's remote code has other internals."""
     for kind in type(module).__mro__:
-        if kind.__name__ in names and kind.__module__.startswith("transformers.models."):
+        if kind.__module__.startswith("transformers.models."):
             return kind
     return None
 
 
-def find(model: nn.Module, names: tuple[str, ...]) -> list[Any]:
-    return [module for module in model.modules() if ancestor(module, names)]
+def is_attention(module: Any) -> bool:
+    """In every family, latent attention has a method that turns latents into keys and values."""
+    return hasattr(ancestor(module), "expand_kv")
+
+
+def attentions(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if is_attention(module)]
+
+
+def bodies(model: nn.Module) -> list[Any]:
+    """The stacks of layers that have latents, whether or not their attention is still transformers' own."""
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, PreTrainedModel)
+        and (kind := ancestor(module))
+        and kind.forward is not nn.Module.forward
+        and isinstance(layers := getattr(module, "layers", None), nn.ModuleList)
+        and any(hasattr(part, "kv_b_proj") for part in layers.modules())
+    ]
 
 
 def parameters_of(kind: Any) -> list[str]:
@@ -46,6 +63,11 @@ def by_name(parameters: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
     if "cache" not in parameters or "cache" not in given:
         given["cache"] = given.get("past_key_values")
     return given
+
+
+def with_cache(parameters: list[str], given: dict[str, Any], cache: Any) -> dict[str, Any]:
+    """The keywords for a `forward`, from `by_name`'s, with another cache."""
+    return {name: x for name, x in given.items() if name not in CACHE_NAMES} | {cache_name(parameters): cache}
 
 
 def is_shipped(function: Any) -> bool:
