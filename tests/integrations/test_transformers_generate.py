@@ -224,6 +224,18 @@ def test_a_step_compiles_to_one_graph_that_still_reads_the_mask(device):
     assert lengths(cache) == [22]
 
 
+@pytest.mark.compiles
+@torch.no_grad()
+def test_a_growing_length_compiles_no_more_graphs(device):
+    torch.compiler.reset()
+    model, graphs = enable(build(num_hidden_layers=1).to(device.device)), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    cache, twin = fill(model), fill(model)
+    for _ in range(5):
+        assert relative_error(go_on(compiled, cache, 1), go_on(model, twin, 1)) < 1e-5
+    assert len(graphs) == 2  # for the first length, and for any
+
+
 @torch.no_grad()
 def test_the_example_prints_the_tokens_of_the_stock_logits(capsys, monkeypatch, decodes):
     monkeypatch.setattr(sys, "argv", ["generate.py"])

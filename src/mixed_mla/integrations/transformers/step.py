@@ -18,6 +18,10 @@ def _version(mask: Any) -> object:
     return torch_private.version_of(mask) if counted else 0
 
 
+def _slots(batch: int, room: int, begin: int, end: int, device: torch.device) -> Tensor:
+    return torch.arange(batch, device=device)[:, None] * room + torch.arange(begin, end, device=device)
+
+
 class Step:
     """`can_repeat` says whether the pass may be run again. If so, checks of values can wait for its end."""
 
@@ -54,16 +58,18 @@ class Step:
         """Waits for each device once."""
         return any(torch.cat(alarms).any() for alarms in self._alarms.values())
 
-    def slots(self, batch: int, room: int, begin: int, end: int, device: torch.device) -> Tensor:
-        if (key := (batch, room, begin, end, device)) not in self._made:
-            starts = torch.arange(batch, device=device)[:, None] * room
-            self._made[key] = starts + torch.arange(begin, end, device=device)
+    def _once(self, make: Callable[..., Any], *sizes: Any) -> Any:
+        if torch.compiler.is_compiling():  # as a key, a length would be fixed in the graph
+            return make(*sizes)
+        if (key := (make.__name__, *sizes)) not in self._made:
+            self._made[key] = make(*sizes)
         return self._made[key]
 
+    def slots(self, batch: int, room: int, begin: int, end: int, device: torch.device) -> Tensor:
+        return self._once(_slots, batch, room, begin, end, device)
+
     def layout(self, batch: int, room: int, length: int, device: torch.device) -> Layout:
-        if (key := (batch, room, length, device)) not in self._made:
-            self._made[key] = self._layout(*key)
-        return self._made[key]
+        return self._once(self._layout, batch, room, length, device)
 
     def _layout(self, batch: int, room: int, length: int, device: torch.device) -> Layout:
         if self.mask is not None and self.mask.shown is not None:
