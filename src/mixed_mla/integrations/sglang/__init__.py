@@ -1,0 +1,44 @@
+"""SGLang's plug-in: `--attention-backend mixed_mla`.
+
+Every SGLang process calls `register`, whatever its version and flags. So this module and `arguments` lean on
+little of SGLang, and the others are imported only once the flag is given.
+"""
+
+import sys
+from typing import Any
+
+from . import arguments
+
+SIZER = "sglang.srt.mem_cache.kv_cache_configurator"
+
+
+def _backend(runner: Any) -> Any:
+    arguments.check(runner.server_args)  # again: arguments made before plug-ins load pass no hook
+    from . import backend, drafts
+
+    drafts.install()
+    return backend.Backend(runner)
+
+
+def _less_scratch(available: int, sizer: Any, *_: Any, **__: Any) -> int:
+    if not arguments.selected(sizer.server_args):
+        return available
+    from . import startup
+
+    return available - startup.scratch_bytes(sizer)
+
+
+def register() -> None:
+    """Offers our name to SGLang. Its hooks do nothing until a flag gives that name."""
+    from sglang.srt import server_args
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    server_args.add_attention_backend_choices([arguments.NAME])
+    register_attention_backend(arguments.NAME)(_backend)
+    resolver = "resolve_once" if hasattr(server_args.ServerArgs, "resolve_once") else "__post_init__"
+    HookRegistry.register(f"{server_args.__name__}.ServerArgs.{resolver}", arguments.resolve, HookType.AROUND)
+    # A process that sizes a cache has imported the module by now, and a hook would import it into the others.
+    if SIZER in sys.modules and arguments.version() in arguments.TESTED:
+        target = f"{SIZER}.KVCacheConfigurator._profile_available_bytes"
+        HookRegistry.register(target, _less_scratch, HookType.AFTER)

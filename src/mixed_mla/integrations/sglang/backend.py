@@ -1,0 +1,101 @@
+"""The attention back end: decode steps, and chains of draft tokens. SGLang pairs it with one for prefill."""
+
+import math
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.attention.verify_mask import VerifyMask
+from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS as TAKE_PAIRS
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.speculative.eagle_utils import TreeMaskMode
+from torch import Tensor
+
+from ... import Paged, append, decode
+from . import startup
+from .arguments import NAME, resolved
+from .tables import Tables
+
+
+class Backend(AttentionBackend):
+    """`drafted` is for a step of a draft model: its own token and those before, which `seq_lens` leaves out."""
+
+    needs_cpu_seq_lens = False  # so SGLang need not wait for the device between steps
+    verify_mask = None
+
+    def __init__(self, runner: Any, drafted: int = 0) -> None:
+        args, parallel = resolved(runner.server_args), get_parallel()
+        self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
+        self.caches = startup.caches(runner)
+        startup.compile_kernels(
+            runner.model, next(iter(self.caches.values())), runner.dtype, runner.server_args
+        )
+        self.drafted, self.chain = drafted, args.speculative_num_draft_tokens
+        self.sharded = parallel.attn_dcp_size > 1
+        slots = runner.req_to_token_pool.req_to_token
+        self.tables = Tables(
+            slots, self.token_to_kv_pool.page_size, parallel.attn_dcp_rank, parallel.attn_dcp_size
+        )
+        self.forward_metadata: Paged | None = None
+        if args.speculative_algorithm and not runner.is_draft_worker:
+            # We read no mask, but SGLang writes one, which would otherwise span every request's whole context.
+            unread = slots.new_zeros(len(slots) * self.chain**2, dtype=torch.bool)
+            self.verify_mask = VerifyMask(unread, TreeMaskMode.QLEN_ONLY, len(slots), is_read=False)
+        # Pairs spare two concatenations a layer. But on that path SGLang drops a scale that grows with position.
+        if NAME not in TAKE_PAIRS and not getattr(
+            runner.model_config.hf_text_config, "llama_4_scaling", None
+        ):
+            TAKE_PAIRS.append(NAME)
+
+    def _ahead(self, batch: Any) -> int:
+        """Tokens that a request has beyond `seq_lens`, once the step has written its own."""
+        return self.chain if batch.forward_mode.is_target_verify() else self.drafted
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        self.forward_metadata = self.tables.for_one_step(forward_batch, self._ahead(forward_batch))
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        self.tables.reserve(max_bs)
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        self.forward_metadata = self.tables.for_graph(forward_batch, self._ahead(forward_batch))
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: int | None) -> None:
+        """A chain's layout does not depend on what was drafted."""
+
+    def forward_decode(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        q_rope: Tensor | None = None,
+        k_rope: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """q is `[tokens, heads, width]`, and k `[tokens, 1, width]`. Any other keyword is an error."""
+        pool, cache, layout = self.token_to_kv_pool, self.caches[layer.layer_id], self.forward_metadata
+        assert layout is not None
+        if pool.layer_transfer_counter is not None:
+            pool.get_key_buffer(layer.layer_id)  # waits until the layer is back from the host's cache
+        if save_kv_cache and self.sharded:  # SGLang knows which shard keeps the token
+            pool.set_mla_kv_buffer(layer, forward_batch.out_cache_loc, k, k_rope)
+        elif save_kv_cache:
+            append(cache, k[:, 0] if k_rope is None else (k[:, 0], k_rope[:, 0]), forward_batch.out_cache_loc)
+
+        shape = len(layout.table), 1 if forward_batch.forward_mode.is_decode() else self.chain
+        rows = shape[0] * shape[1]
+        query = q[:rows].unflatten(0, shape)
+        pair = query if q_rope is None else (query, q_rope[:rows].unflatten(0, shape))
+        if self.sharded:
+            out, lse = decode(pair, cache, layout, softmax_scale=layer.scaling, return_lse=True)
+            return out.view(len(q), -1), lse.view(len(q), -1) / math.log(2)  # SGLang merges in base 2
+        out = decode(pair, cache, layout, softmax_scale=layer.scaling).flatten(2).flatten(0, 1)
+        # Data parallelism can pad a draft's batch after its layout was made.
+        return out if rows == len(q) else torch.nn.functional.pad(out, (0, 0, 0, len(q) - rows))
+
+    forward_extend = forward_decode  # only chains come here

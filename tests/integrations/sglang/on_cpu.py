@@ -1,0 +1,17 @@
+"""Lets SGLang's ordinary wheel run with no GPU, by sending it to its own torch and Triton code."""
+
+import torch
+
+
+def prepare():
+    from sglang.kernels.ops.speculative import cache_locs, spec_tree
+    from sglang.srt.layers.rotary_embedding import base
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+    from sglang.srt.speculative import eagle_utils
+
+    base._is_cpu = True  # else it asks vLLM for a kernel
+    for module in cache_locs, spec_tree, eagle_utils:
+        module._is_xpu = True  # picks the Triton kernels that place, build and verify drafts
+    # Its plain torch back end can only prefill over the cache as it is.
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
+    torch.cuda.synchronize = lambda *_: None  # it waits for a card after it shares weights with a draft model
