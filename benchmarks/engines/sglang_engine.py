@@ -54,6 +54,7 @@ def _options(setup: Setup) -> dict[str, Any]:
         options["attention_backend"] = "mixed_mla"
     else:  # with the same prefill as ours
         options |= {"decode_attention_backend": setup.backend, "speculative_attention_mode": "decode"}
+        options["speculative_draft_attention_backend"] = "fa3" if setup.drafts else None
     if setup.drafts:
         options |= {"speculative_algorithm": "NEXTN", "speculative_num_steps": setup.drafts}
         options |= {"speculative_eagle_topk": 1, "speculative_num_draft_tokens": setup.drafts + 1}

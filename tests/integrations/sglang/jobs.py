@@ -1,0 +1,159 @@
+"""What tests do inside SGLang. Reads the names of pickled jobs, and runs each in a process of its own."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from collections import Counter
+from functools import wraps
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+GPU = torch.cuda.device_count() > 0
+DEVICE = {} if GPU else {"device": "cpu", "cuda_graph_backend_decode": "disabled"}
+PREFIX = "mixed_mla.integrations.sglang"
+SECONDS = 900
+
+
+def resolve(folder, version=None, **options):
+    """The back ends that SGLang's arguments come to, and what of ours they import."""
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    load_plugins()
+    arguments = sys.modules[f"{PREFIX}.arguments"]
+    if version:
+        arguments.version = lambda: version
+    args = ServerArgs(model_path=str(folder), **DEVICE | options)
+    getattr(args, "resolve_once", lambda: None)()
+    args = arguments.resolved(args)
+    return {
+        "prefill": args.prefill_attention_backend or args.attention_backend,
+        "decode": args.decode_attention_backend or args.attention_backend,
+        "verify": args.speculative_attention_mode,
+        "modules": {name.removeprefix(PREFIX) for name in sys.modules if name.startswith(PREFIX)},
+    }
+
+
+def audit(passes):
+    """Counts our calls. A wrong draft would only be rejected, so each layout is held against SGLang's positions."""
+    from mixed_mla.integrations.sglang.backend import Backend
+
+    @wraps(attend := Backend.forward_decode)
+    def audited(self, q, k, v, layer, batch, *more, **named):
+        passes[batch.forward_mode.name + "+" * self.drafted] += 1
+        if not GPU:  # where a graph's capture would pass made-up batches
+            layout, page = self.forward_metadata, self.tables.page_size
+            positions = batch.positions.view(len(layout.table), -1)
+            assert torch.equal(layout.lengths, positions[:, -1] + 1)
+            slots = layout.table.gather(1, positions // page) * page + positions % page
+            assert torch.equal(slots.flatten(), batch.out_cache_loc)
+        return attend(self, q, k, v, layer, batch, *more, **named)
+
+    Backend.forward_decode = Backend.forward_extend = audited
+
+
+def compiled():
+    """How many of our kernels are loaded."""
+    if not GPU or f"{PREFIX}.tables" not in sys.modules:
+        return 0
+    tables = sum(len(kernels) for kernels, *_ in sys.modules[f"{PREFIX}.tables"]._fill.device_caches.values())
+    loaders = (import_module(f"mixed_mla.backends.{name}") for name in ("cuda.driver", "triton.jit"))
+    return tables + sum(loader.load.cache_info().misses for loader in loaders)
+
+
+def serve(setup, folder, rounds, count, **options):
+    from sglang_engine import Engine
+
+    passes, compiles = Counter(), options.get("enable_torch_compile")
+    if compiles:
+        torch._dynamo.config.disable = False
+    else:
+        audit(passes)
+    engine = Engine(setup, lambda: folder, lambda: None, **DEVICE | options)
+    at_start = compiled()
+    records = [record for prompts in rounds for record in engine.generate(prompts, count)]
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    found = {
+        "records": records,
+        "passes": passes,
+        "late_kernels": compiled() - at_start,
+        "dynamo_graphs": graphs,
+    }
+    return engine.facts() | found
+
+
+def budget(setup, folder):
+    """The bytes that SGLang would give its cache and those that it gives, with the scratch of one call."""
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator as Sizer
+    from sglang_engine import Engine
+
+    import mixed_mla as mla
+    from mixed_mla.integrations.sglang import startup
+
+    found = {}
+
+    def recorded(name, function):
+        return lambda *arguments, **options: found.setdefault(name, function(*arguments, **options))
+
+    startup.warmup = recorded("scratch", mla.warmup if GPU else lambda *_, **__: 1 << 20)  # a CPU takes none
+    Sizer._profile_available_bytes = recorded("offered", Sizer._profile_available_bytes)
+
+    def before_cache():  # by now, our hook wraps the first record
+        Sizer._profile_available_bytes = recorded("given", Sizer._profile_available_bytes)
+
+    Engine(setup, lambda: folder, before_cache, **DEVICE)
+    return found
+
+
+def with_layer(setup, folder, **attributes):
+    """Starts SGLang as if a model had given its second layer these."""
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang_engine import Engine
+
+    @wraps(build := RadixAttention.__init__)
+    def changed(self, *arguments, **options):
+        build(self, *arguments, **options)
+        vars(self).update(attributes if self.layer_id == 1 else {})
+
+    RadixAttention.__init__ = changed
+    Engine(setup, lambda: folder, lambda: None, **DEVICE)
+
+
+def run(job):
+    signal.alarm(SECONDS)
+    with job.with_suffix(".log").open("w") as log:
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(log.fileno(), stream.fileno())
+    name, arguments, options = pickle.loads(job.read_bytes())
+    try:
+        result = globals()[name](*arguments, **options)
+    except Exception as error:
+        traceback.print_exc()
+        if not str(result := error).startswith("mixed_mla cannot"):
+            os._exit(1)
+    job.write_bytes(pickle.dumps(result))
+    os._exit(0)  # SGLang's threads never end
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    if not GPU:  # import once, and fork. With a GPU, the import would start CUDA
+        for name in "managers.scheduler", "models.registry":
+            import_module(f"sglang.srt.{name}")
+    for line in sys.stdin:
+        if GPU:
+            print(subprocess.run([sys.executable, __file__, line.strip()]).returncode, file=answers)
+        elif child := os.fork():
+            print(os.waitpid(child, 0)[1], file=answers)
+        else:
+            run(Path(line.strip()))
+
+
+if __name__ == "__main__":
+    run(Path(sys.argv[1])) if sys.argv[1:] else main()

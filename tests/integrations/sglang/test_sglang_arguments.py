@@ -1,0 +1,79 @@
+"""What SGLang's own resolution of its arguments makes of our flag."""
+
+import subprocess
+import sys
+
+import pytest
+
+OURS = {"attention_backend": "mixed_mla"}
+
+
+def drafts(steps=3, topk=1, algorithm="NEXTN"):
+    counts = {"speculative_num_steps": steps, "speculative_num_draft_tokens": steps + 1}
+    return counts | {"speculative_algorithm": algorithm, "speculative_eagle_topk": topk}
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model):
+    return tiny_model()[1]
+
+
+def test_importing_the_plug_in_imports_no_engine():
+    code = "import sys, mixed_mla.integrations.sglang; sys.exit('sglang' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("version", [None, "9.0.0"])
+def test_nothing_changes_without_the_flag(in_sglang, folder, version):
+    found = in_sglang("resolve", folder, version, kv_cache_dtype="fp8_e5m2", **drafts(topk=2))
+    assert found["prefill"] == found["decode"] != "mixed_mla"
+    assert (found["verify"], found["modules"]) == ("prefill", {"", ".arguments"})
+
+
+def test_the_flag_leaves_prefill_to_sglangs_default(in_sglang, folder):
+    stock, found = in_sglang("resolve", folder), in_sglang("resolve", folder, **OURS)
+    assert (found["prefill"], found["decode"], found["verify"]) == (stock["prefill"], "mixed_mla", "decode")
+
+
+def test_sglangs_finer_flags_keep_their_meaning(in_sglang, folder):
+    found = in_sglang("resolve", folder, prefill_attention_backend="triton", **OURS)
+    assert (found["prefill"], found["decode"], found["verify"]) == ("triton", "mixed_mla", "prefill")
+    found = in_sglang("resolve", folder, decode_attention_backend="mixed_mla")
+    assert (found["decode"], found["verify"]) == ("mixed_mla", "prefill")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"version": "0.5.16"}, "SGLang 0.5.16: it is tested with .*Install one"),
+        ({"version": "9.0.0"}, "SGLang 9.0.0"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2 cache.*auto or fp8_e4m3"),
+        ({"kv_cache_dtype": "fp4_mx_block16"}, "fp4_mx_block16 cache.*auto or fp8_e4m3"),
+        ({"dtype": "float32"}, "float32.*--dtype"),
+        (drafts(topk=2), "tree drafts.*--speculative-eagle-topk 1"),
+        (drafts(steps=16), "over 16 draft tokens"),
+        ({"speculative_algorithm": "NGRAM"}, "NGRAM drafts"),
+        (drafts() | {"tp_size": 2, "dcp_size": 2}, "drafts over a sharded cache"),
+        (drafts() | {"speculative_draft_attention_backend": "mixed_mla"}, "prefill"),
+        ({"prefill_attention_backend": "mixed_mla"}, "prefill"),
+        ({"decode_attention_backend": "triton"}, "prefill"),
+        ({"enable_deterministic_inference": True}, "--enable-deterministic-inference"),
+        ({"enable_pdmux": True}, "--enable-pdmux"),
+    ],
+)
+def test_arguments_that_we_cannot_serve_are_refused(in_sglang, folder, options, message):
+    with pytest.raises(ValueError, match=message):
+        in_sglang("resolve", folder, **OURS | options)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"kv_lora_rank": 256}, "256 latent and 64 rotary"),
+        ({"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}, "sparse attention"),
+        ({"architectures": ["LlamaForCausalLM"], "model_type": "llama"}, "LlamaForCausalLM, whose"),
+    ],
+)
+def test_models_that_we_cannot_serve_are_refused(in_sglang, tiny_model, config, message):
+    with pytest.raises(ValueError, match=message):
+        in_sglang("resolve", tiny_model(**config)[1], **OURS)

@@ -1,0 +1,118 @@
+"""SGLang's scheduler and model, over our back end, against transformers in float32."""
+
+from functools import cache
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+LENGTHS, ANSWER = [1, 15, 16, 63, 64, 130, 200], 24  # prefill comes in chunks of 128
+OWN = "fa3" if GPU else "torch_native"
+
+
+@pytest.fixture(scope="module")
+def serve(engines, tiny_model, in_sglang):
+    """Two rounds of prompts, of which the second extends the first."""
+    engine, judge, prompt = engines("engine"), engines("judge"), engines("workload").prompt
+    rounds = [[prompt(seed, length + extra) for seed, length in enumerate(LENGTHS)] for extra in (0, 20)]
+
+    def run(cache="bf16", *, backend=engine.OURS, heads=4, drafts=0, slots=4096, config=None, **options):
+        model, folder = tiny_model(heads, **config or {})
+        if options.get("speculative_algorithm") == "STANDALONE":
+            options["speculative_draft_model_path"] = str(folder)
+        setup = engine.Setup("sglang", model, backend, cache, 320, slots, drafts)
+        found = in_sglang("serve", setup, folder, rounds, ANSWER, **options)
+        assert found["late_kernels"] == 0
+        return found | judge.verdict(judge.load(folder), found["records"])
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def most_error(serve):
+    return cache(lambda cache="bf16", heads=4: 1.1 * serve(cache, backend=OWN, heads=heads)["mean"])
+
+
+@pytest.mark.parametrize(("cache", "heads", "page_size"), [("bf16", 4, 1), ("fp16", 5, 16), ("fp8", 12, 64)])
+def test_decode_is_as_accurate_as_sglangs_own(serve, most_error, cache, heads, page_size):
+    found = serve(cache, heads=heads, page_size=page_size)
+    assert found["mean"] <= most_error(cache, heads)
+    assert found["prefix_hits"] > 0
+    assert set(found["passes"]) == {"DECODE"}
+
+
+def test_mtp_drafts_are_made_and_verified_by_us(serve, most_error):
+    found = serve(drafts=3, page_size=16)
+    assert found["mean"] <= most_error()
+    assert {"TARGET_VERIFY", "DRAFT_EXTEND_V2", "DECODE+", "DECODE++"} <= set(found["passes"])
+
+
+def test_a_model_accepts_its_own_drafts(serve, most_error):
+    """Random MTP weights are never right, which leaves chains that advance by several tokens to this test.
+
+    SGLang hides a prompt's first token from the draft model, so not every draft can be right.
+    """
+    found = serve(drafts=3, speculative_algorithm="STANDALONE")
+    assert found["mean"] <= most_error()
+    assert found["accepted"] > 1.5 * found["chains"]
+
+
+def test_sglang_may_keep_verifying_and_drafting(serve, most_error):
+    if not GPU:
+        pytest.skip("none of SGLang's own back ends verifies drafts on this CPU")
+    found = serve(drafts=2, prefill_attention_backend=OWN, speculative_draft_attention_backend=OWN)
+    assert found["mean"] <= most_error()
+    assert not found["passes"].keys() - {"DECODE"}
+
+
+def test_preempted_requests_resume(serve, most_error):
+    found = serve(slots=340, schedule_conservativeness=0.01)
+    assert found["preemptions"] > 0
+    assert found["mean"] <= most_error()
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_batches_beyond_the_largest_graph_run_eagerly(serve, most_error):
+    found = serve(drafts=3, cuda_graph_bs_decode=[2], speculative_algorithm="STANDALONE")
+    assert found["mean"] <= most_error()
+    assert found["accepted"] > 1.5 * found["chains"]
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.compiles
+def test_torch_compile(serve, most_error):
+    found = serve("fp8", enable_torch_compile=True, cuda_graph_bs_decode=[8])
+    assert found["dynamo_graphs"] > 0
+    assert found["mean"] <= most_error("fp8")
+
+
+@pytest.mark.skipif(GPU, reason="SGLang's default back end on a GPU drops this scale")
+def test_queries_that_grow_with_position_are_scaled(serve):
+    """transformers' DeepSeek has no such scale, so SGLang's own back end is the judge."""
+    config = {"llama_4_scaling": {"original_max_position_embeddings": 16, "beta": 0.5}}
+    ours, own = (serve(config=config, **choice) for choice in ({}, {"backend": OWN}))
+    assert ours["mean"] > 0.5  # the scale matters
+    second = [[x["top"][1][0][1] for x in found["records"]] for found in (ours, own)]  # decode's first token
+    assert (torch.tensor(second[0]) - torch.tensor(second[1])).abs().mean() < 0.05
+
+
+def test_the_cache_leaves_room_for_our_scratch(engines, tiny_model, in_sglang):
+    engine, (model, folder) = engines("engine"), tiny_model()
+    found = in_sglang("budget", engine.Setup("sglang", model, engine.OURS, "bf16", 320, 4096), folder)
+    assert found["offered"] - found["given"] >= found["scratch"] > 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"k_scale": torch.tensor(0.5)}, "scale for layer 1.*--kv-cache-dtype bf16"),
+        ({"logit_cap": 30.0}, "layer 1, which caps"),
+        ({"sliding_window_size": 128}, "layer 1, .* sliding window"),
+    ],
+)
+def test_a_layer_that_we_would_misread_is_refused(engines, tiny_model, in_sglang, change, message):
+    engine, (model, folder) = engines("engine"), tiny_model()
+    with pytest.raises(ValueError, match=message):
+        in_sglang(
+            "with_layer", engine.Setup("sglang", model, engine.OURS, "fp8", 320, 4096), folder, **change
+        )
