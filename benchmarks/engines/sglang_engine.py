@@ -6,6 +6,7 @@ The scheduler's own loop runs in a thread of this process, and is held between s
 import json
 import os
 import re
+import sys
 import tempfile
 import uuid
 from array import array
@@ -22,6 +23,8 @@ import torch
 from engine import OURS, Record, Setup
 from safetensors.torch import safe_open, save_file
 from workload import ROOM, TOP, Prompt
+
+from mixed_mla.backends.cuda import driver
 
 LOCAL = {  # nothing is fetched, and nothing listens beyond this machine
     "HF_HUB_OFFLINE": "1",
@@ -79,6 +82,13 @@ def _write_draft(model: Path, folder: Path) -> Path:
     return folder
 
 
+def _kernels() -> int:
+    """How many of ours are loaded: the library's, and the one that copies SGLang's page table."""
+    tables = sys.modules.get("mixed_mla.integrations.sglang.tables")
+    by_device = getattr(tables._fill, "device_caches", {}) if tables else {}  # an interpreted kernel has none
+    return driver.load.cache_info().misses + sum(len(kernels) for kernels, *_ in by_device.values())
+
+
 class Engine:
     @staticmethod
     def peers(sparse: bool) -> dict[str, list[str]]:
@@ -126,6 +136,7 @@ class Engine:
         started = self._done
         Thread(target=self._serve, args=(Held, args), daemon=True).start()
         started.result()
+        self.kernels_at_start = _kernels()
 
     def _serve(self, scheduler: type, args: Any) -> None:
         from sglang.srt import runtime_context
@@ -240,6 +251,7 @@ class Engine:
             "preemptions": sum(request.retraction_count for request in requests),
             "chains": sum(request.spec_verify_ct for request in requests),
             "accepted": sum(request.spec_num_correct_drafts for request in requests),
+            "compiled_while_serving": _kernels() - self.kernels_at_start,
         }
 
     @staticmethod

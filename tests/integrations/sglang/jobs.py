@@ -57,15 +57,6 @@ def audit(passes):
     Backend.forward_decode = Backend.forward_extend = audited
 
 
-def compiled():
-    """How many of our kernels are loaded."""
-    if not GPU or f"{PREFIX}.tables" not in sys.modules:
-        return 0
-    tables = sum(len(kernels) for kernels, *_ in sys.modules[f"{PREFIX}.tables"]._fill.device_caches.values())
-    loaders = (import_module(f"mixed_mla.backends.{name}") for name in ("cuda.driver", "triton.jit"))
-    return tables + sum(loader.load.cache_info().misses for loader in loaders)
-
-
 def serve(setup, folder, rounds, count, **options):
     from sglang_engine import Engine
 
@@ -75,16 +66,9 @@ def serve(setup, folder, rounds, count, **options):
     else:
         audit(passes)
     engine = Engine(setup, lambda: folder, lambda: None, **DEVICE | options)
-    at_start = compiled()
     records = [record for prompts in rounds for record in engine.generate(prompts, count)]
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    found = {
-        "records": records,
-        "passes": passes,
-        "late_kernels": compiled() - at_start,
-        "dynamo_graphs": graphs,
-    }
-    return engine.facts() | found
+    return engine.facts() | {"records": records, "passes": passes, "dynamo_graphs": graphs}
 
 
 def budget(setup, folder):

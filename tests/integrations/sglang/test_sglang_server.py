@@ -16,7 +16,9 @@ import torch
 GPUS = torch.cuda.device_count()
 LENGTHS, ANSWER, SECONDS = [1, 2, 33, 130], 12, 900
 MOST_ERROR = 0.01  # nats, in fp16: about three times what rounding costs
-COMMON = "--attention-backend mixed_mla --skip-tokenizer-init --skip-server-warmup --host 127.0.0.1 --dtype half"
+COMMON = (
+    "--attention-backend mixed_mla --skip-tokenizer-init --skip-server-warmup --host 127.0.0.1 --dtype half"
+)
 SMALL = "--context-length 256 --max-total-tokens 2048 --max-running-requests 8 --mem-fraction-static 0.95"
 DEVICE = "--cuda-graph-bs-decode 2 4" if GPUS else "--device cpu --cuda-graph-backend-decode disabled"
 
@@ -68,10 +70,14 @@ def test_the_server_answers_as_transformers_does(engines, sglang_environment, ti
     prompts = [prompt(seed, length) for seed, length in enumerate(LENGTHS)]
     greedy = {"temperature": 0, "max_new_tokens": ANSWER, "ignore_eos": True}
     with server(sglang_environment, folder, flags, tmp_path) as post:
-        replies = post({"input_ids": prompts, "sampling_params": greedy, "return_logprob": True, "top_logprobs_num": 5})
+        replies = post(
+            {"input_ids": prompts, "sampling_params": greedy, "return_logprob": True, "top_logprobs_num": 5}
+        )
     records = []
     for given, reply in zip(prompts, replies, strict=True):
-        top = [[(token, value) for value, token, _ in step] for step in reply["meta_info"]["output_top_logprobs"]]
+        top = [
+            [(token, value) for value, token, _ in step] for step in reply["meta_info"]["output_top_logprobs"]
+        ]
         records.append({"prompt": given, "answer": reply["output_ids"], "top": top})
     verdict = judge.verdict(judge.load(folder), records)
     assert verdict["count"] == len(LENGTHS) * ANSWER * 5

@@ -22,7 +22,7 @@ def serve(engines, tiny_model, in_sglang):
             options["speculative_draft_model_path"] = str(folder)
         setup = engine.Setup("sglang", model, backend, cache, 320, slots, drafts)
         found = in_sglang("serve", setup, folder, rounds, ANSWER, **options)
-        assert found["late_kernels"] == 0
+        assert found["compiled_while_serving"] == 0
         return found | judge.verdict(judge.load(folder), found["records"])
 
     return run
