@@ -49,9 +49,7 @@ def _options(setup: Setup) -> dict[str, Any]:
         "max_running_requests": 64,
         "cuda_graph_bs_decode": [1, 4, 8, 16, 64],
         "cuda_graph_backend_prefill": "disabled",
-        "chunked_prefill_size": min(
-            16384, setup.longest // 128 * 64
-        ),  # so the longest prompt comes in chunks
+        "chunked_prefill_size": setup.longest // 128 * 64,  # so the longest prompt comes in chunks
     }
     if setup.backend == OURS:
         options["attention_backend"] = "mixed_mla"
@@ -107,6 +105,11 @@ class Engine:
         from sglang.srt.server_args import ServerArgs
 
         load_plugins()
+        if setup.backend == "flashmla" and setup.drafts:
+            from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
+
+            # Or SGLang 0.5.17 hands the draft's back end the arguments that FlashMLA takes.
+            FlashAttentionBackend.decode_attention_backend_str = "fa3"
         self.setup, self.requests, engine = setup, {}, self
         self._orders: SimpleQueue[tuple[Callable[[], bool], Future[None]]] = SimpleQueue()
         self._done: Future[None] = Future()
@@ -207,7 +210,7 @@ class Engine:
 
     @contextmanager
     def _first_layer_only(self) -> Iterator[None]:
-        """Prefill is not timed, and would take most of a run. Deeper layers get random tokens, of the same size."""
+        """Prefill is not timed, and would take most of a run. Deeper layers get random tokens instead."""
         runner = self.scheduler.tp_worker.model_runner
         pool, body = runner.token_to_kv_pool, runner.model.model
         if not self.requests:

@@ -56,7 +56,7 @@ def sglang_environment(engines, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(engines, tmp_path_factory):
-    """Gives its description and its folder. It scales its rotary part, as real ones do and SGLang's CPU must."""
+    """Gives its description and folder. It has YaRN, as real ones do and as SGLang needs on a CPU."""
 
     def write(heads=4, **config):
         model = engines("model").Model(heads, layers=2, hidden=256, inner=256)
@@ -69,7 +69,7 @@ def tiny_model(engines, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def in_sglang(sglang_environment, tmp_path_factory):
-    """Calls a function of `jobs.py` in a fresh process. A refusal comes back as the ValueError that it was."""
+    """Calls a function of `jobs.py` in a fresh process. A refusal is raised again here."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with subprocess.Popen([sys.executable, HERE / "jobs.py"], env=sglang_environment, **pipes) as parent:
 

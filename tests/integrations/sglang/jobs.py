@@ -28,6 +28,8 @@ def resolve(folder, version=None, **options):
     arguments = sys.modules[f"{PREFIX}.arguments"]
     if version:
         arguments.version = lambda: version
+    if not GPU:
+        torch.cuda.get_device_capability = lambda *_: (9, 0)  # SGLang asks, for a sparse model
     args = ServerArgs(model_path=str(folder), **DEVICE | options)
     getattr(args, "resolve_once", lambda: None)()
     args = arguments.resolved(args)
@@ -40,7 +42,7 @@ def resolve(folder, version=None, **options):
 
 
 def audit(passes):
-    """Counts our calls. A wrong draft would only be rejected, so each layout is held against SGLang's positions."""
+    """Counts our calls, and checks each layout by SGLang's positions: a wrong draft is merely rejected."""
     from mixed_mla.integrations.sglang.backend import Backend
 
     @wraps(attend := Backend.forward_decode)

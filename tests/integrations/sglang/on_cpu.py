@@ -1,6 +1,7 @@
 """Lets SGLang's ordinary wheel run with no GPU, by sending it to its own torch and Triton code."""
 
 import torch
+from triton.runtime import interpreter
 
 
 def prepare():
@@ -9,6 +10,11 @@ def prepare():
     from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
     from sglang.srt.speculative import eagle_utils
 
+    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor  # numpy 2.4 refuses Triton 3.6's way to read a loop's bound
     base._is_cpu = True  # else it asks vLLM for a kernel
     for module in cache_locs, spec_tree, eagle_utils:
         module._is_xpu = True  # picks the Triton kernels that place, build and verify drafts

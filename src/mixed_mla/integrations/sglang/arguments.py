@@ -60,6 +60,7 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
     if not selected(args):
         return original(args)
     _check_version()
+    _check_flags(args)  # first too, or SGLang may refuse them in the name of a back end that nobody chose
     if args.attention_backend == NAME and args.decode_attention_backend in (None, NAME):
         args.attention_backend, args.decode_attention_backend = None, NAME
         if args.prefill_attention_backend is None:  # else SGLang's flag says which of the two verifies
@@ -74,6 +75,15 @@ def _check_version() -> None:
             f"SGLang {found}: it is tested with {', '.join(TESTED)}",
             "Install one of those, upgrade mixed-mla, or choose another attention back end.",
         )
+
+
+def _check_flags(args: Any) -> None:
+    for name, reason in REFUSED.items():
+        if getattr(args, name, None) not in (None, False, "off"):
+            flag = "--" + name.replace("_", "-")
+            refuse(f"with {flag}: {reason}", "Drop that flag, or choose another attention back end.")
+    if args.kv_cache_dtype not in CACHES:
+        refuse(f"SGLang's {args.kv_cache_dtype} cache", "Pass --kv-cache-dtype auto or fp8_e4m3.")
 
 
 def check_model(config: Any, way_out: str = ANOTHER) -> None:
@@ -122,12 +132,7 @@ def check(given: Any) -> None:
         refuse(f"with {args.decode_attention_backend} chosen for decode", "Name one back end for decode.")
     if args.device not in ("cuda", "cpu") or torch.version.hip:
         refuse("in SGLang on this device: only NVIDIA's paths through SGLang have been run")
-    for name, reason in REFUSED.items():
-        if getattr(args, name, None) not in (None, False, "off"):
-            flag = "--" + name.replace("_", "-")
-            refuse(f"with {flag}: {reason}", "Drop that flag, or choose another attention back end.")
-    if args.kv_cache_dtype not in CACHES:
-        refuse(f"SGLang's {args.kv_cache_dtype} cache", "Pass --kv-cache-dtype auto or fp8_e4m3.")
+    _check_flags(args)
     check_model(_model_config(given))
     if args.speculative_algorithm:
         _check_drafts(args)

@@ -17,8 +17,15 @@ from .arguments import NAME, resolved
 from .tables import Tables
 
 
+def _pairs_are_safe(config: Any, args: Any) -> bool:
+    """Whether SGLang may keep latent and rotary parts apart, which spares two concatenations a layer."""
+    if getattr(config.hf_text_config, "llama_4_scaling", None):
+        return False  # on that path SGLang drops this scale
+    return args.speculative_draft_attention_backend in (None, *TAKE_PAIRS)  # which gets the form that we get
+
+
 class Backend(AttentionBackend):
-    """`drafted` is for a step of a draft model: its own token and those before, which `seq_lens` leaves out."""
+    """In a draft model, `drafted` counts a step's token and those before it, which `seq_lens` leaves out."""
 
     needs_cpu_seq_lens = False  # so SGLang need not wait for the device between steps
     verify_mask = None
@@ -38,13 +45,10 @@ class Backend(AttentionBackend):
         )
         self.forward_metadata: Paged | None = None
         if args.speculative_algorithm and not runner.is_draft_worker:
-            # We read no mask, but SGLang writes one, which would otherwise span every request's whole context.
+            # We read no mask, but SGLang writes one, which would otherwise span every whole context.
             unread = slots.new_zeros(len(slots) * self.chain**2, dtype=torch.bool)
             self.verify_mask = VerifyMask(unread, TreeMaskMode.QLEN_ONLY, len(slots), is_read=False)
-        # Pairs spare two concatenations a layer. But on that path SGLang drops a scale that grows with position.
-        if NAME not in TAKE_PAIRS and not getattr(
-            runner.model_config.hf_text_config, "llama_4_scaling", None
-        ):
+        if NAME not in TAKE_PAIRS and _pairs_are_safe(runner.model_config, args):
             TAKE_PAIRS.append(NAME)
 
     def _ahead(self, batch: Any) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from .arguments import NAME, resolved
+from .arguments import resolved
 from .backend import Backend
 
 FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory"

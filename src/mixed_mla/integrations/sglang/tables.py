@@ -78,7 +78,7 @@ class Tables:
         self._by_size: dict[int, Paged] = {}
 
     def for_graph(self, batch: Any, ahead: int) -> Paged:
-        """At the same addresses at each call. A request has `ahead` more tokens than `batch.seq_lens` says."""
+        """Always at the same addresses. A request has `ahead` more tokens than `batch.seq_lens` says."""
         if (size := batch.batch_size) not in self._by_size:
             _, table, lengths = self._reserved.tensors
             assert table is not None and lengths is not None and size <= len(table), "no table was reserved"
