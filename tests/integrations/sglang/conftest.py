@@ -20,6 +20,7 @@ ON_CPU = {
     "TRITON_INTERPRET": "1",
     "TORCHDYNAMO_DISABLE": "1",  # SGLang compiles helpers of its own, for minutes
     "OMP_NUM_THREADS": "1",
+    "SGLANG_NCCL_SO_PATH": os.devnull,  # with no NCCL to load, its ranks talk over Gloo
 }
 YARN = {
     "type": "yarn",
@@ -59,7 +60,7 @@ def tiny_model(engines, tmp_path_factory):
     """Gives its description and folder. It has YaRN, as real ones do and as SGLang needs on a CPU."""
 
     def write(heads=4, **config):
-        model = engines("model").Model(heads, layers=2, hidden=256, inner=256)
+        model = engines("model").Model(heads, layers=2, hidden=512, inner=256)  # the least for SGLang's MTP
         folder = model.write(tmp_path_factory.mktemp("model"))
         (folder / "config.json").write_text(json.dumps(model.config() | {"rope_scaling": YARN} | config))
         return model, folder

@@ -6,6 +6,7 @@ from triton.runtime import interpreter
 
 def prepare():
     from sglang.kernels.ops.speculative import cache_locs, spec_tree
+    from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.rotary_embedding import base
     from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
     from sglang.srt.speculative import eagle_utils
@@ -15,6 +16,7 @@ def prepare():
         scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_tensor  # numpy 2.4 refuses Triton 3.6's way to read a loop's bound
+    parallel_state.is_cuda = lambda: True  # only to admit a sharded cache
     base._is_cpu = True  # else it asks vLLM for a kernel
     for module in cache_locs, spec_tree, eagle_utils:
         module._is_xpu = True  # picks the Triton kernels that place, build and verify drafts

@@ -77,3 +77,12 @@ def test_arguments_that_we_cannot_serve_are_refused(in_sglang, folder, options, 
 def test_models_that_we_cannot_serve_are_refused(in_sglang, tiny_model, config, message):
     with pytest.raises(ValueError, match=message):
         in_sglang("resolve", tiny_model(**config)[1], **OURS)
+
+
+def test_a_sharded_cache_is_refused_where_sglang_would_misread_it(in_sglang, tiny_model, folder):
+    sharded = OURS | {"tp_size": 2, "dcp_size": 2}
+    with pytest.raises(ValueError, match=r"fa3 prefill.*--prefill-attention-backend flashinfer"):
+        in_sglang("resolve", folder, "0.5.17", prefill_attention_backend="fa3", **sharded)
+    _, scaled = tiny_model(llama_4_scaling={"original_max_position_embeddings": 16, "beta": 0.5})
+    with pytest.raises(ValueError, match=r"llama_4_scaling.*--dcp-size"):
+        in_sglang("resolve", scaled, **sharded)

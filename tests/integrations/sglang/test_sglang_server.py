@@ -20,7 +20,8 @@ COMMON = (
     "--attention-backend mixed_mla --skip-tokenizer-init --skip-server-warmup --host 127.0.0.1 --dtype half"
 )
 SMALL = "--context-length 256 --max-total-tokens 2048 --max-running-requests 8 --mem-fraction-static 0.95"
-DEVICE = "--cuda-graph-bs-decode 2 4" if GPUS else "--device cpu --cuda-graph-backend-decode disabled"
+NO_GRAPHS = "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled"
+DEVICE = "--cuda-graph-bs-decode 2 4" if GPUS else f"--device cpu {NO_GRAPHS}"
 
 
 @contextmanager
@@ -31,6 +32,8 @@ def server(environment, folder, flags, scratch):
     flags = f"{COMMON} {SMALL} {DEVICE} {flags} --port {port} --nccl-port {port + 1}".split()
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", folder, *flags]
     environment = environment | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/store"}
+    if "--tp-size" in flags:
+        environment["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # or each rank on a CPU wants a NUMA node
     with (log := scratch / "log").open("w") as file:
         process = subprocess.Popen(command, env=environment, stdout=file, stderr=file, start_new_session=True)
 

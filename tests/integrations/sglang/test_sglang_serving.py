@@ -19,7 +19,7 @@ def serve(engines, tiny_model, in_sglang):
     def run(cache="bf16", *, backend=engine.OURS, heads=4, drafts=0, slots=4096, config=None, **options):
         model, folder = tiny_model(heads, **config or {})
         if options.get("speculative_algorithm") == "STANDALONE":
-            no_mtp = {"architectures": ["DeepseekV2ForCausalLM"], "num_nextn_predict_layers": None}
+            no_mtp = {"architectures": ["DeepseekV2ForCausalLM"], "num_nextn_predict_layers": 0}
             options["speculative_draft_model_path"] = str(tiny_model(heads, **no_mtp)[1])
         setup = engine.Setup("sglang", model, backend, cache, 320, slots, drafts)
         found = in_sglang("serve", setup, folder, rounds, ANSWER, **options)

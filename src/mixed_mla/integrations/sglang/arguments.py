@@ -100,6 +100,11 @@ def check_model(config: Any, way_out: str = ANOTHER) -> None:
         refuse(f"a model in {config.dtype}", "Pass --dtype bfloat16 or float16.")
 
 
+def scales_by_position(config: Any) -> bool:
+    """SGLang applies that scale only where it joins a query's two parts, and merges no shards there."""
+    return bool(getattr(config.hf_text_config, "llama_4_scaling", None))
+
+
 def _check_drafts(args: Any) -> None:
     if args.speculative_algorithm not in CHAIN_DRAFTERS:
         refuse(
@@ -119,6 +124,16 @@ def _check_drafts(args: Any) -> None:
         )
 
 
+def _check_shards(config: Any, prefill: str) -> None:
+    if scales_by_position(config):
+        refuse("a sharded cache for a model with llama_4_scaling", "Drop --dcp-size.")
+    if prefill == "fa3" and version() == "0.5.17":
+        refuse(
+            "a sharded cache beside this release's fa3 prefill, which would misread it",
+            "Pass --prefill-attention-backend flashinfer.",
+        )
+
+
 def check(given: Any) -> None:
     _check_version()
     args = resolved(given)
@@ -133,9 +148,11 @@ def check(given: Any) -> None:
     if args.device not in ("cuda", "cpu") or torch.version.hip:
         refuse("in SGLang on this device: only NVIDIA's paths through SGLang have been run")
     _check_flags(args)
-    check_model(_model_config(given))
+    check_model(config := _model_config(given))
     if args.speculative_algorithm:
         _check_drafts(args)
+    if args.dcp_size > 1:
+        _check_shards(config, prefill)
 
 
 def _model_config(args: Any) -> Any:

@@ -13,15 +13,14 @@ from torch import Tensor
 
 from ... import Paged, append, decode
 from . import startup
-from .arguments import NAME, resolved
+from .arguments import NAME, resolved, scales_by_position
 from .tables import Tables
 
 
 def _pairs_are_safe(config: Any, args: Any) -> bool:
     """Whether SGLang may keep latent and rotary parts apart, which spares two concatenations a layer."""
-    if getattr(config.hf_text_config, "llama_4_scaling", None):
-        return False  # on that path SGLang drops this scale
-    return args.speculative_draft_attention_backend in (None, *TAKE_PAIRS)  # which gets the form that we get
+    drafter = args.speculative_draft_attention_backend  # it is handed the same form as we are
+    return drafter in (None, *TAKE_PAIRS) and not scales_by_position(config)
 
 
 class Backend(AttentionBackend):
