@@ -46,7 +46,7 @@ def _options(setup: Setup) -> dict[str, Any]:
         "context_length": setup.longest + 64,
         "max_total_tokens": setup.slots,
         "mem_fraction_static": 0.99,  # only a limit, since the cache's size is given
-        "max_running_requests": 64,
+        "max_running_requests": 72,  # with 64, a chunked prompt would count twice and keep the last one out
         "cuda_graph_bs_decode": [1, 4, 8, 16, 64],
         "cuda_graph_backend_prefill": "disabled",
         "chunked_prefill_size": setup.longest // 128 * 64,  # so the longest prompt comes in chunks

@@ -17,6 +17,9 @@ def prepare():
 
     interpreter._patch_lang_tensor = patch_tensor  # numpy 2.4 refuses Triton 3.6's way to read a loop's bound
     parallel_state.is_cuda = lambda: True  # only to admit a sharded cache
+    group = parallel_state.GroupCoordinator  # it wraps these two in operators that only a GPU has
+    group.reduce_scatter_tensor = group._reduce_scatter_tensor
+    group.all_gather_into_tensor = group._all_gather_into_tensor
     base._is_cpu = True  # else it asks vLLM for a kernel
     for module in cache_locs, spec_tree, eagle_utils:
         module._is_xpu = True  # picks the Triton kernels that place, build and verify drafts

@@ -24,7 +24,7 @@ def serve(engines, tiny_model, in_sglang):
         setup = engine.Setup("sglang", model, backend, cache, 320, slots, drafts)
         found = in_sglang("serve", setup, folder, rounds, ANSWER, **options)
         assert found["compiled_while_serving"] == 0
-        return found | judge.verdict(judge.load(folder), found["records"])
+        return found | judge.verdict(reference := judge.load(folder), found["records"]) | {"model": reference}
 
     return run
 
@@ -32,6 +32,19 @@ def serve(engines, tiny_model, in_sglang):
 @pytest.fixture(scope="module")
 def most_error(serve):
     return cache(lambda cache="bf16", heads=4: 1.1 * serve(cache, backend=OWN, heads=heads)["mean"])
+
+
+@torch.no_grad()
+def right_drafts(found, steps):
+    """How many a float32 model gets right when, as in SGLang, it drafts without a prompt's first token."""
+    model, right = found["model"], 0
+    for record in found["records"]:
+        text = torch.tensor([record["prompt"][1:] + record["answer"]], device=model.device)
+        hits = (model(text[:, :-1]).logits[0, 1 - ANSWER :].argmax(-1) == text[0, 1 - ANSWER :]).tolist()
+        while hits:
+            run = [*hits[:steps], False].index(False)
+            right, hits = right + run, hits[run + 1 :]
+    return right
 
 
 @pytest.mark.parametrize(("cache", "heads", "page_size"), [("bf16", 4, 1), ("fp16", 5, 16), ("fp8", 12, 64)])
@@ -49,13 +62,10 @@ def test_mtp_drafts_are_made_and_verified_by_us(serve, most_error):
 
 
 def test_a_model_accepts_its_own_drafts(serve, most_error):
-    """Random MTP weights are never right, which leaves chains that advance by several tokens to this test.
-
-    SGLang hides a prompt's first token from the draft model, so not every draft can be right.
-    """
+    """Random MTP weights are never right, which leaves chains that advance by several tokens to this test."""
     found = serve(drafts=3, speculative_algorithm="STANDALONE")
     assert found["mean"] <= most_error()
-    assert found["accepted"] > 1.5 * found["chains"]
+    assert found["accepted"] > 0.9 * right_drafts(found, 3) > found["chains"]
 
 
 def test_sglang_may_keep_verifying_and_drafting(serve, most_error):
@@ -76,7 +86,7 @@ def test_preempted_requests_resume(serve, most_error):
 def test_batches_beyond_the_largest_graph_run_eagerly(serve, most_error):
     found = serve(drafts=3, cuda_graph_bs_decode=[2], speculative_algorithm="STANDALONE")
     assert found["mean"] <= most_error()
-    assert found["accepted"] > 1.5 * found["chains"]
+    assert found["accepted"] > 0.9 * right_drafts(found, 3) > found["chains"]
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
