@@ -1,5 +1,7 @@
 """Lets SGLang's ordinary wheel run with no GPU, by sending it to its own torch and Triton code."""
 
+from unittest import mock
+
 import torch
 from triton.runtime import interpreter
 
@@ -9,6 +11,7 @@ def prepare():
     from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.rotary_embedding import base
     from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+    from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
     from sglang.srt.speculative import eagle_utils
 
     def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
@@ -20,6 +23,8 @@ def prepare():
     group = parallel_state.GroupCoordinator  # it wraps these two in operators that only a GPU has
     group.reduce_scatter_tensor = group._reduce_scatter_tensor
     group.all_gather_into_tensor = group._all_gather_into_tensor
+    prefill = forward_mha.DeepseekMHAForwardMixin  # only its GPU's branch writes a sharded cache correctly
+    prefill._set_mla_kv_buffer = mock.patch.object(forward_mha, "_is_cuda", True)(prefill._set_mla_kv_buffer)
     base._is_cpu = True  # else it asks vLLM for a kernel
     for module in cache_locs, spec_tree, eagle_utils:
         module._is_xpu = True  # picks the Triton kernels that place, build and verify drafts

@@ -47,7 +47,7 @@ def server(environment, folder, flags, scratch):
         while "Uvicorn running" not in (text := log.read_text()):
             assert process.poll() is None and time.monotonic() < deadline, text[-5000:]
             time.sleep(0.5)
-        assert "decode_backend=mixed_mla" in text
+        assert "decode_backend=mixed_mla" in text and "out of the cache's budget" in text
         yield post
     finally:
         with suppress(ProcessLookupError):

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import arguments
 
-SIZER = "sglang.srt.mem_cache.kv_cache_configurator"
+SCHEDULER = "sglang.srt.managers.scheduler"
 
 
 def _backend(runner: Any) -> Any:
@@ -20,12 +20,11 @@ def _backend(runner: Any) -> Any:
     return backend.Backend(runner)
 
 
-def _less_scratch(available: int, sizer: Any, *_: Any, **__: Any) -> int:
-    if not arguments.selected(sizer.server_args):
-        return available
-    from . import startup
+def _before_loading(scheduler: Any) -> None:
+    if arguments.selected(scheduler.server_args):
+        from . import startup
 
-    return available - startup.scratch_bytes(sizer)
+        startup.install()
 
 
 def register() -> None:
@@ -38,7 +37,6 @@ def register() -> None:
     register_attention_backend(arguments.NAME)(_backend)
     resolver = "resolve_once" if hasattr(server_args.ServerArgs, "resolve_once") else "__post_init__"
     HookRegistry.register(f"{server_args.__name__}.ServerArgs.{resolver}", arguments.resolve, HookType.AROUND)
-    # A process that sizes a cache has imported the module by now, and a hook would import it into the others.
-    if SIZER in sys.modules and arguments.version() in arguments.TESTED:
-        target = f"{SIZER}.KVCacheConfigurator._profile_available_bytes"
-        HookRegistry.register(target, _less_scratch, HookType.AFTER)
+    # A scheduler's process has imported the module by now, and a hook would import it into the others.
+    if SCHEDULER in sys.modules and arguments.version() in arguments.TESTED:
+        HookRegistry.register(f"{SCHEDULER}.Scheduler.init_tp_model_worker", _before_loading, HookType.BEFORE)

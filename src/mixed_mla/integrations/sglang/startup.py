@@ -1,11 +1,13 @@
 """What happens once a model is loaded: its layers and its cache are checked, and our kernels compiled."""
 
+import functools
 import logging
 from typing import Any
 
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from ... import KVCache, Paged, warmup
 from .arguments import NAME, WIDTHS, check_model, refuse, resolved
@@ -13,6 +15,7 @@ from .arguments import NAME, WIDTHS, check_model, refuse, resolved
 OWN_DRAFT_BACKEND = (
     "Give the draft model one of SGLang's back ends, with --speculative-draft-attention-backend."
 )
+BUDGET = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes"
 SCRATCH_COPIES = 2  # one in the pool of SGLang's graphs, and one for the steps that run outside them
 
 logger = logging.getLogger(__name__)
@@ -76,10 +79,16 @@ def compile_kernels(model: torch.nn.Module, cache: KVCache, dtype: torch.dtype, 
     return sum(sizes)
 
 
-def scratch_bytes(sizer: Any) -> int:
-    """What to leave free when `sizer`, SGLang's `KVCacheConfigurator`, fills the card with its cache."""
+def _less_scratch(available: int, sizer: Any, *_: Any, **__: Any) -> int:
+    """The bytes that `sizer`, SGLang's `KVCacheConfigurator`, may fill with its cache."""
     page = torch.empty(sizer.page_size, sum(WIDTHS), dtype=sizer.kv_cache_dtype, device=sizer.device)
     cache = _wrap(page, sizer.page_size, sizer.model_dtype)
     size = SCRATCH_COPIES * compile_kernels(sizer.model, cache, sizer.model_dtype, sizer.server_args)
     logger.info("%s keeps %.1f MB of scratch memory out of the cache's budget.", NAME, size / 1e6)
-    return size
+    return available - size
+
+
+@functools.cache
+def install() -> None:
+    HookRegistry.register(BUDGET, _less_scratch, HookType.AFTER)
+    HookRegistry.apply_hooks()
