@@ -140,6 +140,8 @@ class Engine:
         Thread(target=self._serve, args=(Held, args), daemon=True).start()
         started.result()
         self.kernels_at_start = _kernels()
+        if (slots := self.scheduler.max_total_num_tokens) < setup.slots - self.scheduler.page_size:
+            raise RuntimeError(f"SGLang found room for {slots} tokens; expected {setup.slots}.")
 
     def _serve(self, scheduler: type, args: Any) -> None:
         from sglang.srt import runtime_context

@@ -59,9 +59,11 @@ def audit(passes):
     Backend.forward_decode = Backend.forward_extend = audited
 
 
-def serve(setup, folder, rounds, count, **options):
+def serve(setup, folder, rounds, count, preempt_every=0, **options):
+    from sglang.srt.managers import scheduler
     from sglang_engine import Engine
 
+    scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = preempt_every > 0, preempt_every
     passes, compiles = Counter(), options.get("enable_torch_compile")
     if compiles:
         torch._dynamo.config.disable = False

@@ -30,4 +30,5 @@ def prepare():
         module._is_xpu = True  # picks the Triton kernels that place, build and verify drafts
     # Its plain torch back end can only prefill over the cache as it is.
     handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
+    torch.tensor = lambda *data, pin_memory=False, tensor=torch.tensor, **more: tensor(*data, **more)
     torch.cuda.synchronize = lambda *_: None  # it waits for a card after it shares weights with a draft model

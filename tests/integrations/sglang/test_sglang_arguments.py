@@ -58,7 +58,7 @@ def test_sglangs_finer_flags_keep_their_meaning(in_sglang, folder):
         ({"prefill_attention_backend": "mixed_mla"}, "prefill"),
         ({"decode_attention_backend": "triton"}, "prefill"),
         ({"enable_deterministic_inference": True}, "--enable-deterministic-inference"),
-        ({"enable_pdmux": True}, "--enable-pdmux"),
+        ({"enable_two_batch_overlap": True}, "--enable-two-batch-overlap"),
     ],
 )
 def test_arguments_that_we_cannot_serve_are_refused(in_sglang, folder, options, message):

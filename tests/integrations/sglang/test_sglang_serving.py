@@ -77,7 +77,7 @@ def test_sglang_may_keep_verifying_and_drafting(serve, most_error):
 
 
 def test_preempted_requests_resume(serve, most_error):
-    found = serve(slots=340, schedule_conservativeness=0.01)
+    found = serve(slots=340, schedule_conservativeness=0.01, preempt_every=16)
     assert found["preemptions"] > 0
     assert found["mean"] <= most_error()
 
