@@ -7,6 +7,7 @@ import pickle
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -73,6 +74,15 @@ def share_card() -> IO[str]:
     return card
 
 
+def wait_for_room(size: int) -> None:
+    """An engine that ends gives up its lock before the driver has freed its memory."""
+    deadline = time.monotonic() + 10
+    while torch.cuda.is_available() and torch.cuda.mem_get_info()[0] < 1.1 * size:
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.1)
+
+
 def main(job: Job) -> None:
     setup, card = job.setup, share_card()
 
@@ -86,6 +96,7 @@ def main(job: Job) -> None:
         if job.timed:
             fcntl.flock(card, fcntl.LOCK_UN)
             fcntl.flock(card, fcntl.LOCK_EX)
+            wait_for_room(setup.cache_bytes)
 
     engine = find(setup.engine)(setup, folder, take_turn)
     take_turn()
@@ -101,4 +112,8 @@ def main(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    main(pickle.loads(Path(sys.argv[1]).read_bytes()))
+    try:
+        main(pickle.loads(Path(sys.argv[1]).read_bytes()))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # or a failed engine can hang in its shutdown, with the card's lock held
