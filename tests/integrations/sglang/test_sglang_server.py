@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
@@ -42,9 +43,13 @@ def server(environment, folder, flags, scratch):
         request = Request(f"http://127.0.0.1:{port}/generate", json.dumps(body).encode(), headers)
         return json.load(build_opener(ProxyHandler({})).open(request, timeout=SECONDS))
 
+    def listens():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
     try:
         deadline = time.monotonic() + SECONDS
-        while "Uvicorn running" not in (text := log.read_text()):
+        while "Uvicorn running" not in (text := log.read_text()) or not listens():
             assert process.poll() is None and time.monotonic() < deadline, text[-5000:]
             time.sleep(0.5)
         assert "decode_backend=mixed_mla" in text and "out of the cache's budget" in text
@@ -67,9 +72,13 @@ def server(environment, folder, flags, scratch):
 def test_the_server_answers_as_transformers_does(engines, sglang_environment, tiny_model, tmp_path, flags):
     if flags and GPUS == 1:
         pytest.skip("needs two GPUs, or none")
+    if later := version("sglang") != "0.5.17":
+        flags = flags.replace("--dp-size 2 --enable-dp-attention", "--attn-dp-size 2")
+    heads = 6
     if "--dcp-size" in flags:  # the default prefill does not read a sharded cache in every release
         flags += f" --prefill-attention-backend {'flashinfer' if GPUS else 'triton'}"
-    judge, prompt, (_, folder) = engines("judge"), engines("workload").prompt, tiny_model(heads=6)
+        heads = 2 if later and not GPUS else 6  # there, SGLang's Triton prefill mixes up a rank's heads
+    judge, prompt, (_, folder) = engines("judge"), engines("workload").prompt, tiny_model(heads)
     prompts = [prompt(seed, length) for seed, length in enumerate(LENGTHS)]
     greedy = {"temperature": 0, "max_new_tokens": ANSWER, "ignore_eos": True}
     with server(sglang_environment, folder, flags, tmp_path) as post:
