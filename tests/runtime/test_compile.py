@@ -1,5 +1,7 @@
 """torch.compile, and the operators behind it."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -204,3 +206,25 @@ def test_inductors_own_graphs_take_decode(pooled_gpu):
     for _ in range(4):  # it warms up, records, then replays
         problem.q.normal_()
         assert_solves(problem, step(pooled_gpu.put(problem.q)))
+
+
+def test_a_programs_first_call_may_be_in_a_graph():
+    """In a process of its own: the compiler cannot trace what is worked out at first use, under a lock."""
+    source = """
+import torch, mixed_mla as mla
+from mixed_mla.formats import FORMATS
+
+def step(kv, format):
+    cache, paged = mla.quantize(kv, format), mla.KVCache.empty(1, 4, format, scale=scale)
+    mla.append(paged, kv, torch.arange(4))
+    q = kv[None].to(FORMATS[format].queries[0])
+    out, lse = mla.decode(q, cache, mla.Ragged(torch.tensor([0, 4])), softmax_scale=0.1, return_lse=True)
+    return mla.merge([out, out], [lse, lse])[0], mla.dequantize(paged)
+
+kv = torch.randn(4, 576)
+for format in FORMATS:
+    scale = 0.02 if FORMATS[format].one_scale else None
+    got = torch.compile(step, fullgraph=True, backend="eager")(kv, format)
+    assert all(map(torch.equal, got, step(kv, format)))
+"""
+    subprocess.run([sys.executable, "-c", source], check=True)

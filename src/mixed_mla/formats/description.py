@@ -2,7 +2,6 @@
 
 import struct
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -48,7 +47,7 @@ class Blocks:
     peak: float
     least_exponent: int
 
-    @cached_property
+    @property
     def offset(self) -> int:
         """Added to the bits of a largest size, it leaves the scale's exponent above the mantissa."""
         (peak,) = struct.unpack("i", struct.pack("f", self.peak))
@@ -80,43 +79,43 @@ class Format:
     rotary: Element | None = None  # unscaled. With None, the rotary values are coded like the latent ones
     widths: Widths = Widths()  # noqa: RUF009 (a tuple)
 
-    @cached_property
+    @property
     def coded(self) -> int:
         """Values of a token that are in `element`."""
         return self.widths.latent if self.rotary else self.widths.total
 
-    @cached_property
+    @property
     def scale_bytes(self) -> int:
         """Of a token's block scales, wherever they lie."""
         return self.coded // self.blocks.size * self.blocks.scale.bits // 8 if self.blocks else 0
 
-    @cached_property
+    @property
     def scales_apart(self) -> bool:
         """Whether `scales` has a row for each slot."""
         return self.blocks is not None and self.blocks.apart
 
-    @cached_property
+    @property
     def rotary_bytes(self) -> int:
         """The end of a token."""
         return self.widths.rotary * (self.rotary or self.element).bits // 8
 
-    @cached_property
+    @property
     def separable(self) -> bool:
         """Whether the rotary part may live apart, as `rope`."""
         return self.rotary is None and (self.blocks is None or self.blocks.apart)
 
-    @cached_property
+    @property
     def _fields(self) -> list[int]:
         """The bytes of a token's three fields."""
         inside = 0 if self.scales_apart else self.scale_bytes
         return [self.coded * self.element.bits // 8, inside, self.rotary_bytes if self.rotary else 0]
 
-    @cached_property
+    @property
     def token_bytes(self) -> int:
         """In `data`."""
         return sum(self._fields)
 
-    @cached_property
+    @property
     def stored_bytes(self) -> int:
         """Of a token, with its block scales."""
         return self.token_bytes + self.scales_apart * self.scale_bytes
