@@ -18,12 +18,10 @@ from mixed_mla.runtime import dispatch
 from mixed_mla.runtime.checks import result_dtype
 from mixed_mla.testing import LAYOUTS, TOLERANCE, Problem, relative_error
 
-FORMATS = tuple(name for name, format in formats.FORMATS.items() if format.widths == formats.Widths())
+FORMATS = formats.USUAL  # tests/api/test_widths.py has the other widths
 UNWRITTEN = 768.0  # exact in every dtype, and far from any result
 
-every_format = pytest.mark.parametrize(
-    "format", FORMATS
-)  # of 512 + 64; tests/api/test_widths.py has the rest
+every_format = pytest.mark.parametrize("format", FORMATS)
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 # Under Sparse, each query has a list of its own: there is no causal mask, and no packed q.
 dense_layouts = pytest.mark.parametrize("layout", ["ragged", "paged", "page_list"])

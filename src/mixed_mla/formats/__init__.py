@@ -24,6 +24,7 @@ SIZED = {
     for name, format in FORMATS.items()
     for widths in format.holds
 }
+USUAL = tuple(name for name, format in FORMATS.items() if format.widths == Widths())  # those of 512 + 64
 PLANAR = frozenset(name for name, format in FORMATS.items() if format.planar_bytes)
 _FNUZ = {FP8.name: FP8_FNUZ.name, FP8_BLOCK.name: FP8_BLOCK_FNUZ.name}
 _NAMED_BY_DTYPE = {format.element.dtype: format.name for format in (BF16, FP16, FP8, FP8_FNUZ, MXFP4)}
