@@ -18,7 +18,7 @@ from mixed_mla.runtime import dispatch
 from mixed_mla.runtime.checks import result_dtype
 from mixed_mla.testing import LAYOUTS, TOLERANCE, Problem, relative_error
 
-FORMATS = tuple(formats.FORMATS)
+FORMATS = formats.USUAL  # tests/api/test_widths.py has the other widths
 UNWRITTEN = 768.0  # exact in every dtype, and far from any result
 
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -52,11 +52,11 @@ class Target:
                 return {name: self.put(value) for name, value in thing.items()}
             case mla.KVCache():
                 data, scales, rope = self.put((thing.data, thing.scales, thing.rope))
-                return mla.KVCache(data, thing.format, scales=scales, rope=rope)
+                return mla.KVCache(data, thing.format, scales=scales, rope=rope, latent=thing.latent)
             case Layout():
                 return Layout(thing.kind, *self.put(thing.tensors))
             case Problem():
-                names = "q", "cache", "layout", "q_indptr"
+                names = "q", "cache", "layout", "q_indptr", "sinks", "mask"
                 return replace(thing, **{name: self.put(getattr(thing, name)) for name in names})
         return thing
 
@@ -65,7 +65,7 @@ class Target:
         if "out" not in options:
             q = problem.q if isinstance(problem.q, Tensor) else problem.q[0]
             dtype = result_dtype(q.dtype, formats.FORMATS[problem.cache.format])
-            options["out"] = torch.full((*q.shape[:-1], 512), fill, dtype=dtype)
+            options["out"] = torch.full((*q.shape[:-1], problem.cache.latent), fill, dtype=dtype)
         out, lse = self.put(problem).decode(return_lse=True, backend=self.backend, **self.put(options))
         return out.cpu(), lse.cpu()
 
@@ -109,7 +109,7 @@ def assert_lse_close(got, want):
 
 def assert_solves(problem, out, lse=None, *, but=()):
     """Each request is right, but for those named. Under Sparse, each query counts as a request."""
-    assert out.shape == (*problem.q.shape[:-1], 512)
+    assert out.shape == (*problem.q.shape[:-1], problem.cache.latent)
     outs, lses = problem.split(out.cpu()), None if lse is None else problem.split(lse.cpu())
     for request, (want, want_lse) in enumerate(problem.expected()):
         if request not in but:
@@ -168,11 +168,11 @@ def spread(tensor, gap=16, start=32):
 
 def with_tensors(cache, **changes):
     tensors = {"data": cache.data, "scales": cache.scales, "rope": cache.rope, **changes}
-    return mla.KVCache(format=cache.format, **tensors)
+    return mla.KVCache(format=cache.format, latent=cache.latent, **tensors)
 
 
 def rope_apart(cache):
-    cut = cache.data.shape[-1] * 8 // 9
+    cut = cache.data.shape[-1] * cache.latent // cache._pool.widths.total
     return with_tensors(cache, data=cache.data[..., :cut].contiguous(), rope=spread(cache.data[..., cut:]))
 
 
@@ -186,9 +186,9 @@ def token_bytes(cache, slot):
     return cache.data.view(torch.uint8).flatten(0, -2)[slot]
 
 
-def pair(values):
-    """`[..., 576]` as a (latent, rotary) pair of tensors that share no memory."""
-    return values[..., :512].contiguous(), values[..., 512:].contiguous()
+def pair(values, latent=512):
+    """`[..., width]` as a (latent, rotary) pair of tensors that share no memory."""
+    return values[..., :latent].contiguous(), values[..., latent:].contiguous()
 
 
 def some_requests(problem, begin, end):

@@ -1,6 +1,7 @@
 """The public functions that compute."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Literal, overload
 
@@ -9,13 +10,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import formats
-from .backends.contract import Call
+from .backends.contract import Call, Extra
 from .cache import KVCache, allocate, pool_of
 from .data.facts import MAX_COUNT, either
 from .layouts import Layout
 from .runtime import eager
-from .runtime.checks import FLOATS, Values, checked_scale, unpair
-from .runtime.ops import compiled, flatten
+from .runtime.checks import FLOATS, Values, checked_extra, checked_scale, unpair
+from .runtime.ops import compiled, flat_cache, flatten
 
 
 @overload
@@ -30,6 +31,9 @@ def decode(
     return_lse: Literal[False] = ...,
     q_indptr: Tensor | None = ...,
     q_scale: Tensor | None = ...,
+    sinks: Tensor | None = ...,
+    mask: Tensor | None = ...,
+    extra: Extra | None = ...,
     batch_invariant: bool = ...,
     backend: str | None = ...,
 ) -> Tensor: ...
@@ -45,6 +49,9 @@ def decode(
     return_lse: Literal[True],
     q_indptr: Tensor | None = ...,
     q_scale: Tensor | None = ...,
+    sinks: Tensor | None = ...,
+    mask: Tensor | None = ...,
+    extra: Extra | None = ...,
     batch_invariant: bool = ...,
     backend: str | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
@@ -60,6 +67,9 @@ def decode(
     return_lse: bool,
     q_indptr: Tensor | None = ...,
     q_scale: Tensor | None = ...,
+    sinks: Tensor | None = ...,
+    mask: Tensor | None = ...,
+    extra: Extra | None = ...,
     batch_invariant: bool = ...,
     backend: str | None = ...,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
@@ -74,11 +84,15 @@ def decode(
     return_lse: bool = False,
     q_indptr: Tensor | None = None,
     q_scale: Tensor | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    extra: Extra | None = None,
     batch_invariant: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """For each request and head, `softmax(softmax_scale * q @ K.T) @ K[:, :512]` over its cached tokens `K`.
 
+    The widths are the cache's; these are those of a token of 512 latent and 64 rotary values.
     No value is read from the device, so a call can be captured in a CUDA graph. A row that sees no token
     gives 0, and an LSE of -inf. A request with a bad length or page gives NaN; `validate` says why.
 
@@ -95,6 +109,12 @@ def decode(
         q_indptr: `[batch + 1]`, for a packed `[tokens, heads, 576]` q: request `b` has the queries from
             `q_indptr[b]` up to `q_indptr[b + 1]`. Rows of no request are not written.
         q_scale: one float32 that multiplies an fp8 q.
+        sinks: float32 `[heads]`: each is the unscaled score of one more token, whose value is 0. The LSE
+            includes it, so give them to just one of the parts that `merge` joins.
+        mask: bool `[batch, q_len, q_len]`, in place of `causal`: which of the last `q_len` tokens each query
+            sees. It sees all before them.
+        extra: a second `(cache, layout)` of the same widths, in any format. Its tokens join the softmax, and
+            every query sees them.
         batch_invariant: give a request the same bits whatever else is in the batch.
         backend: by default, the fastest that accepts the call; see `explain`.
     """
@@ -103,6 +123,8 @@ def decode(
         softmax_scale = checked_scale(softmax_scale)
     if (q.requires_grad or (q_rope is not None and q_rope.requires_grad)) and torch.is_grad_enabled():
         raise ValueError("q requires a gradient, and decode has none. Call it under torch.no_grad().")
+    if sinks is not None and isinstance(sinks, Tensor) and sinks.requires_grad and torch.is_grad_enabled():
+        raise ValueError("sinks requires a gradient, and decode has none. Call it under torch.no_grad().")
     call = Call(  # by position: keywords would cost a tenth of the host's time
         q,
         q_rope,
@@ -115,6 +137,9 @@ def decode(
         batch_invariant,
         backend,
         return_lse,
+        sinks,
+        mask,
+        None if extra is None else checked_extra(extra),
         out,
     )
     if not is_compiling():
@@ -129,34 +154,60 @@ def decode(
 def _write(cache: KVCache, kv: Values, slots: Tensor | None, backend: str | None) -> None:
     latent, rotary = (kv, None) if type(kv) is Tensor else unpair("kv", kv)
     if is_compiling():
-        compiled.append(cache.format, *cache.tensors, latent, rotary, slots, backend)
+        compiled.append(*flat_cache(cache), latent, rotary, slots, backend)
     else:
         eager.append(cache, latent, rotary, slots, backend)
 
 
+def _fitted(format: str, latent: int | None, kv: Tensor, kv_rope: Tensor | None) -> formats.Format:
+    """The format at kv's widths."""
+    if kv.ndim == 0 or (kv_rope is not None and kv_rope.ndim == 0):
+        raise ValueError("kv has no axes; expected [..., width].")
+    first = operator.index(kv.shape[-1])
+    total = first if kv_rope is None else first + operator.index(kv_rope.shape[-1])
+    if latent is None:
+        latent = formats.LATENT if kv_rope is None else first
+    else:
+        formats.check_latent(format, latent)
+    if (formats.find(format).name, latent, total - latent) not in formats.SIZED:
+        held = either([f"{x.latent} + {x.rotary}" for x in formats.FORMATS[format].holds])
+        raise ValueError(
+            f"kv has {total} values a token, and latent is {latent}. Format {format!r} holds latent + rotary "
+            f"values of {held}."
+        )
+    return formats.SIZED[format, latent, total - latent]
+
+
 def quantize(
-    kv: Values, format: str, *, scale: float | Tensor | None = None, backend: str | None = None
+    kv: Values,
+    format: str,
+    *,
+    scale: float | Tensor | None = None,
+    latent: int | None = None,
+    backend: str | None = None,
 ) -> KVCache:
-    """A new cache that holds `kv`: `[..., 576]` in bf16, fp16 or float32, or a (latent, rotary) pair.
+    """A new cache that holds `kv`: `[..., width]` in bf16, fp16 or float32, or a (latent, rotary) pair.
 
     The fp8 formats divide by `scale`. By default that is the one which just fits kv's largest finite value.
+    `latent` is as in `KVCache`: by default 512, or the width of the first of a pair.
     """
-    encoding, (latent, rotary) = formats.find(format), unpair("kv", kv)
-    if (tokens := math.prod(latent.shape[:-1])) > MAX_COUNT:
+    values, rotary = unpair("kv", kv)
+    encoding = _fitted(format, latent, values, rotary)
+    if (tokens := math.prod(values.shape[:-1])) > MAX_COUNT:
         raise ValueError(f"kv has {tokens:,} tokens; the limit is {MAX_COUNT:,}.")
     if scale is None and encoding.one_scale:
-        peak = latent.new_zeros(1, dtype=torch.float32)
-        for part in latent, rotary:
+        peak = values.new_zeros(1, dtype=torch.float32)
+        for part in values, rotary:
             if part is not None and part.numel() and part.dtype in FLOATS:
                 peak = peak.maximum(part.detach().abs().nan_to_num_(0, 0).amax().to(peak))
         scale = encoding.scale_for(peak)
-    cache = allocate(tuple(latent.shape[:-1]), encoding, scale, latent.device)
+    cache = allocate(tuple(values.shape[:-1]), encoding, scale, values.device)
     _write(cache, kv, None, backend)
     return cache
 
 
 def append(cache: KVCache, kv: Values, slots: Tensor, *, backend: str | None = None) -> None:
-    """Encode the tokens `kv`, `[..., 576]` or a (latent, rotary) pair, into `slots` of the cache.
+    """Encode the tokens `kv`, `[..., width]` or a (latent, rotary) pair, into `slots` of the cache.
 
     A slot is `page * page_size + offset`; -1 is padding, and no other may come twice. fp8 values saturate at
     the cache's scale. A slot outside the cache raises an error on a CPU, and is skipped on a GPU.
@@ -175,7 +226,7 @@ def dequantize(
     dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """The values of `slots`, or of the whole cache, as `[..., 576]`.
+    """The values of `slots`, or of the whole cache, as `[..., width]`.
 
     Slot -1 gives zeros, and any other outside the cache NaN. `dtype` is bf16, fp16 or float32; by default
     bf16, or fp16 for a cache in that format.
@@ -186,7 +237,7 @@ def dequantize(
     if dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype}; expected {either(FLOATS)}.")
     if is_compiling():
-        return compiled.dequantize(cache.format, *cache.tensors, slots, dtype, backend)
+        return compiled.dequantize(*flat_cache(cache), slots, dtype, backend)
     return eager.dequantize(cache, slots, dtype, backend)
 
 

@@ -5,14 +5,15 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from . import formats
-from .data.facts import MAX_COUNT, Facts, Raw, raw
-from .formats import Format, Widths
+from .data.facts import MAX_COUNT, Facts, Raw, either, raw
+from .data.planes import check_planar, page_bytes, planes_of
+from .formats import LATENT, PLANAR, Format, Widths
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +66,38 @@ class Pool:
         return facts.strides[0] * self.page_size, facts.strides[0]
 
 
-def _check_rows(facts: Facts, format: Format, size: int, hint: str = "") -> None:
+_F = TypeVar("_F")
+
+
+def _fitting(facts: Facts, format: Format, by_bytes: dict[int, _F], hint: str = "") -> _F:
+    """The one of several choices that has the tensor's bytes in a row."""
     facts.expect_dtype(format.dtypes, f" for format {format.name!r}")
-    width = size // facts.dtype.itemsize
-    if facts.shape[-1:] != (width,):
-        raise facts.wrong_shape(f"a last axis of {width} for format {format.name!r}{hint}")
+    size = facts.dtype.itemsize
+    if facts.ndim == 0 or facts.shape[-1] * size not in by_bytes:
+        widths = either([count // size for count in by_bytes])
+        raise facts.wrong_shape(f"a last axis of {widths} for format {format.name!r}{hint}")
     facts.expect_dense_rows()
+    return by_bytes[facts.shape[-1] * size]
+
+
+def _sized(format: Format, latent: int | None, data: Facts, rope: Facts | None) -> Format:
+    """The format at the widths that the tensors have."""
+    if rope is None:
+        choices = {x.token_bytes: x for x in formats.with_latent(format.name, latent or LATENT)}
+        if latent is None and format.blocks and not format.blocks.apart:
+            # Without its rotary part it has the 528 bytes of DeepSeek-V4.1's token, whose scales are others.
+            choices = {size: x for size, x in choices.items() if x.widths.rotary}
+        hint = f" with latent={latent}" if latent else ". For other tokens, pass latent"
+        return _fitting(data, format, choices, hint)
+    if not format.separable:
+        raise ValueError(f"rope cannot live apart in format {format.name!r}, which packs it into data.")
+    latents = [latent] if latent else [widths.latent for widths in format.holds]
+    latent = _fitting(data, format, {n * format.element.bits // 8: n for n in latents}, " when rope is given")
+    format = _fitting(rope, format, {x.rotary_bytes: x for x in formats.with_latent(format.name, latent)})
+    rope.expect_beside(data)
+    if rope.shape[:-1] != data.shape[:-1]:
+        raise rope.wrong_shape(f"{(*data.shape[:-1], rope.shape[-1])}, a row for each of data's")
+    return format
 
 
 def _looks_finer(row_bytes: int, format: Format) -> bool:
@@ -114,19 +141,10 @@ def _check_scales(scales: Facts | None, format: Format, data: Facts) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _describe(format: Format, raw_data: Raw, raw_scales: Raw, raw_rope: Raw) -> Pool:
+def _describe(format: Format, latent: int | None, raw_data: Raw, raw_scales: Raw, raw_rope: Raw) -> Pool:
     data = Facts.required("data", raw_data)
     scales, rope = Facts.optional("scales", raw_scales), Facts.optional("rope", raw_rope)
-    if rope is None:
-        _check_rows(data, format, format.token_bytes)
-    elif not format.separable:
-        raise ValueError(f"rope cannot live apart in format {format.name!r}, which packs it into data.")
-    else:
-        _check_rows(data, format, format.token_bytes - format.rotary_bytes, " when rope is given")
-        _check_rows(rope, format, format.rotary_bytes)
-        rope.expect_beside(data)
-        if rope.shape[:-1] != data.shape[:-1]:
-            raise rope.wrong_shape(f"{(*data.shape[:-1], rope.shape[-1])}, a row for each of data's")
+    format = _sized(format, latent, data, rope)
     _check_scales(scales, format, data)
     slots = math.prod(data.shape[:-1])
     data.expect_at_most(slots, "slots")
@@ -144,12 +162,18 @@ class KVCache:
 
     Args:
         data: `[slots, width]` or `[pages, page_size, width]`. Outer strides are free.
-        format: "bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block" or "mxfp4". By default, what the dtype implies.
-        scales: for fp8, one float32; for MXFP4, 18 or more E8M0 bytes a slot.
+        format: "bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4" or "mxfp4".
+            By default, what the dtype implies.
+        scales: for fp8, one float32; for MXFP4, an E8M0 byte for each 32 values, in rows that may be padded.
+            fp8_v4 has none where `data` is its planar `[pages, page_size, 584]`.
         rope: the rotary part, where it lives apart; `data` then holds the latent part alone.
+        latent: how many leading values of a token are also its value vector: 128, 256 or 512. By default 512,
+            or with `rope` all that `data` holds. The rest are rotary: 0, 32 or 64.
 
     The tensors' values may change at any time. Their shapes and strides may not.
     """
+
+    _latent: int | None = None  # as it was given. A cache that the first release saved has none
 
     def __init__(
         self,
@@ -158,20 +182,33 @@ class KVCache:
         *,
         scales: Tensor | None = None,
         rope: Tensor | None = None,
+        latent: int | None = None,
     ) -> None:
         if not isinstance(data, Tensor):
             raise TypeError(f"data is a {type(data).__name__}; expected a torch.Tensor.")
         self._format = formats.resolve(format, data.dtype)
         self._tensors = data, scales, rope
+        if latent is not None:
+            formats.check_latent(self._format, latent)
+            self._latent = latent
         if not torch.compiler.is_compiling():  # compiled code is checked when it runs
             self._pool = self._describe()
 
     def _describe(self) -> Pool:
-        data, scales, rope = self._tensors
         format = formats.FORMATS[self._format]
-        return _describe(format, raw("data", data), raw("scales", scales), raw("rope", rope))
+        if format.planar_bytes and self.scales is None:
+            check_planar(Facts.of("data", self.data), format)
+        data, scales, rope = self._planes
+        return _describe(format, self._latent, raw("data", data), raw("scales", scales), raw("rope", rope))
 
     _pool = cached_property(_describe)
+
+    @property
+    def _planes(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """`tensors` as the pool describes them and the back ends take them: planar pages are two views."""
+        if self._format in PLANAR and self.scales is None:
+            return *planes_of(self.data, formats.FORMATS[self._format]), self.rope
+        return self._tensors
 
     def __getstate__(self) -> dict[str, object]:
         """Torch cannot unpickle a tensor of 8-bit floats, so those travel as bytes, beside their dtypes."""
@@ -198,8 +235,13 @@ class KVCache:
         *,
         scale: float | Tensor | None = None,
         device: torch.device | str | None = None,
+        latent: int = LATENT,
+        rotary: int | None = None,
     ) -> "KVCache":
-        """A paged cache of zeros, to `append` to. fp8 needs `scale`: the largest value to come, over 448."""
+        """A paged cache of zeros, to `append` to. fp8 needs `scale`: the largest value to come, over 448.
+
+        By default `rotary` is 64, or 0 in fp8_v4.
+        """
         for name, count, least in ("pages", pages, 0), ("page_size", page_size, 1):
             if not isinstance(count, numbers.Integral):
                 raise TypeError(f"{name} is a {type(count).__name__}; expected an int.")
@@ -207,7 +249,10 @@ class KVCache:
                 raise ValueError(f"{name} is {count}; expected {least} or more.")
         if pages * page_size > MAX_COUNT:
             raise ValueError(f"pages * page_size is {pages * page_size:,} slots; the limit is {MAX_COUNT:,}.")
-        cache = allocate((pages, page_size), formats.find(format), scale, device)
+        rotary = formats.find(format).widths.rotary if rotary is None else rotary
+        cache = allocate(
+            (pages, page_size), formats.sized(format, latent, rotary), scale, device, planar=True
+        )
         cache.data.view(torch.uint8).zero_()
         return cache
 
@@ -232,11 +277,23 @@ class KVCache:
     def format(self) -> str:
         return self._format
 
+    @property
+    def latent(self) -> int:
+        """The width of a result of `decode`."""
+        return latent_of(self._format, self._latent, self.data, self.rope)
+
     def __repr__(self) -> str:
         return f"KVCache({self.format!r}, shape={tuple(self.data.shape)}, device={self.data.device})"
 
 
 torch.serialization.add_safe_globals([KVCache])
+
+
+def latent_of(format: str, given: int | None, data: Tensor, rope: Tensor | None) -> int:
+    """As `Pool.widths` has it, for compiled code, which has no pool while it is traced."""
+    if given is None and rope is not None:
+        return data.shape[-1] * data.dtype.itemsize * 8 // formats.FORMATS[format].element.bits
+    return given or LATENT
 
 
 def check_scale(name: str, scale: float) -> None:
@@ -245,9 +302,13 @@ def check_scale(name: str, scale: float) -> None:
 
 
 def allocate(
-    leading: tuple[int, ...], format: Format, scale: float | Tensor | None, device: torch.device | str | None
+    leading: tuple[int, ...],
+    format: Format,
+    scale: float | Tensor | None,
+    device: torch.device | str | None,
+    planar: bool = False,
 ) -> KVCache:
-    """A cache whose data is not yet written."""
+    """A cache whose data is not yet written. With `planar` its pages are so, if the format has such."""
     dtype = format.dtypes[0]
     if not format.one_scale:
         if scale is not None:
@@ -261,12 +322,16 @@ def allocate(
             raise TypeError(f"scale is a {type(scale).__name__}; expected a float or a torch.Tensor.")
         scale = float(scale)
         check_scale("scale", scale)
+    if planar and format.planar_bytes:
+        (pages, page_size), size = leading, format.planar_bytes
+        data = torch.zeros(pages, page_bytes(page_size, format), dtype=dtype, device=device)
+        return KVCache(data[:, : page_size * size].view(pages, page_size, size), format.name)
     data = torch.empty((*leading, format.token_bytes // dtype.itemsize), dtype=dtype, device=device)
     if format.scales_apart:
         scale = data.new_zeros((*leading, format.scale_bytes))
     elif isinstance(scale, float):
         scale = data.new_full((1,), scale, dtype=torch.float32)
-    return KVCache(data, format.name, scales=scale)
+    return KVCache(data, format.name, scales=scale, latent=format.widths.latent)
 
 
 def pool_of(cache: KVCache) -> Pool:

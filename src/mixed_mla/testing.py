@@ -41,10 +41,13 @@ class Problem:
     causal: bool
     q_indptr: Tensor | None
     slots: list[Tensor]  # each request's, in order; under Sparse, each query's
+    sinks: Tensor | None = None
+    mask: Tensor | None = None
 
     def decode(self, **options: Any) -> Any:
         """`mixed_mla.decode` of this problem, with any further keywords."""
         options = {"softmax_scale": self.softmax_scale, "causal": self.causal, **options}
+        options = {"sinks": self.sinks, "mask": self.mask, **options}
         return api.decode(self.q, self.cache, self.layout, q_indptr=self.q_indptr, **options)
 
     def split(self, rows: Tensor) -> Sequence[Tensor]:
@@ -57,9 +60,17 @@ class Problem:
 
     def expected(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The float64 `(out, lse)` for each entry of `slots`."""
-        for q, slots in zip(self.split(self.q), self.slots, strict=True):
-            keys, latent = read(self.cache, slots, torch.float64), self.cache._pool.widths.latent
-            yield reference.attend(q, keys, self.softmax_scale, self.causal, latent=latent)
+        for b, (q, slots) in enumerate(zip(self.split(self.q), self.slots, strict=True)):
+            keys, mask = read(self.cache, slots, torch.float64), None if self.mask is None else self.mask[b]
+            yield reference.attend(
+                q,
+                keys,
+                self.softmax_scale,
+                self.causal,
+                latent=self.cache.latent,
+                sinks=self.sinks,
+                mask=mask,
+            )
 
     def error(self, out: Tensor) -> float:
         """The worst request's relative error."""
@@ -111,6 +122,8 @@ def make_problem(
     index_dtype: torch.dtype = torch.int32,
     device: torch.device | str = "cpu",
     seed: int = 0,
+    latent: int = formats.LATENT,
+    rotary: int | None = None,
 ) -> Problem:
     """Random inputs, in which pages are shuffled and all unused memory holds NaN or garbage.
 
@@ -120,11 +133,11 @@ def make_problem(
         layout: "ragged", "paged", "page_list" or "sparse". Sparse lists are padded with holes at random.
         score_std: about the standard deviation of the scaled scores.
         magnitude: about that of the cached values. Blocks of 32 differ by up to 8 times.
+        latent, rotary: as in `KVCache.empty`.
     """
     if layout not in LAYOUTS:
         raise ValueError(f"layout is {layout!r}; expected {either(LAYOUTS)}.")
     encoding, device = formats.find(format), torch.device(device)
-    width = encoding.widths.total
     page_size = 1 if layout == "ragged" else page_size
     uniform = q_len if isinstance(q_len, int) else 1
     arguments, slots, pages = _place(layout, lengths, page_size, uniform, torch.Generator().manual_seed(seed))
@@ -132,7 +145,8 @@ def make_problem(
 
     random = torch.Generator(device).manual_seed(seed)
     scale = 0.037 * magnitude if encoding.one_scale else None
-    cache = KVCache.empty(pages, page_size, format, scale=scale, device=device)
+    cache = KVCache.empty(pages, page_size, format, scale=scale, device=device, latent=latent, rotary=rotary)
+    width, (data, scales, _) = cache._pool.widths.total, cache._planes
     used = torch.cat([torch.empty(0, dtype=torch.int64), *slots[:: uniform if layout == "sparse" else 1]])
     for chunk in used.to(device).split(CHUNK):
         blocks = torch.randn(len(chunk), width // BLOCK, BLOCK, generator=random, device=device)
@@ -141,14 +155,13 @@ def make_problem(
         )
         api.append(cache, blocks.flatten(1), chunk, backend="cpu" if device.type == "cpu" else None)
     unused = torch.ones(pages * page_size, dtype=torch.bool).index_fill_(0, used, False).nonzero()[:, 0]
-    where = locate(cache.data, unused.to(device))
-    cache.data.view(torch.uint8)[where] = 0x80 if encoding.element.dtype == torch.float8_e4m3fnuz else 0xFF
-    scales = cache.scales
+    where = locate(data, unused.to(device))
+    data.view(torch.uint8)[where] = 0x80 if encoding.element.dtype == torch.float8_e4m3fnuz else 0xFF
     if scales is not None and encoding.scales_apart:
         scales[where] = 0xFF
         scales = scales[:, 0] if layout == "ragged" else scales
     if layout == "ragged":
-        cache = KVCache(cache.data[:, 0], format, scales=scales)
+        cache = KVCache(data[:, 0], format, scales=scales, latent=latent)
 
     q_indptr, leading = None, (len(lengths),) if q_len is None else (len(lengths), uniform)
     if isinstance(q_len, Sequence):

@@ -257,8 +257,8 @@ def flat(cache):
 every_arrangement = pytest.mark.parametrize(
     ("format", "arrange"),
     [
-        *((format, arrange) for format in formats.FORMATS for arrange in (with_tensors, flat, strided)),
-        *((format, rope_apart) for format in formats.FORMATS if format != "fp8_block"),
+        *((format, arrange) for format in formats.USUAL for arrange in (with_tensors, flat, strided)),
+        *((format, rope_apart) for format in formats.USUAL if formats.FORMATS[format].separable),
         ("mxfp4", flat_scales),
     ],
 )

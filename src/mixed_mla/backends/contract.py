@@ -16,6 +16,9 @@ from ..data.facts import Facts, either
 from ..formats import Format, Widths
 from ..layouts import Layout
 
+Extra = tuple[KVCache, Layout]
+LARGEST_SINK = 1e38  # a larger one counts as this, since an LSE of +inf would tell `merge` of an empty part
+
 
 @dataclass(slots=True)
 class Call:
@@ -35,6 +38,9 @@ class Call:
     batch_invariant: bool
     backend: str | None
     return_lse: bool
+    sinks: Tensor | None = None
+    mask: Tensor | None = None
+    extra: Extra | None = None  # no back end sees it: runtime/joined.py makes two calls of such a one
     out: Tensor | None = None  # a launch finds one here, and fills it
     lse: Tensor | None = None  # likewise, under return_lse
 
@@ -53,6 +59,7 @@ class Spec:
     out_dtype: torch.dtype
     options: frozenset[str]  # the fields of `Call` that are given or true, but for q and out
     unaligned: tuple[Facts, ...]  # those of q, q_rope and out that a kernel's widest accesses cannot reach
+    extra: "Spec | None" = None  # that of the same queries over the second cache
 
     @property
     def device(self) -> torch.device:
@@ -61,7 +68,7 @@ class Spec:
     @property
     def masks(self) -> bool:
         """Whether a causal mask hides anything. Sparse's lists say all that is visible."""
-        return "causal" in self.options and self.mode != "slots"
+        return "causal" in self.options and "mask" not in self.options and self.mode != "slots"
 
     @property
     def shares(self) -> str:
@@ -81,6 +88,7 @@ class Sizes(NamedTuple):
     q_rope: RowStrides
     out: RowStrides
     q_indptr: Facts | None
+    mask: tuple[int, ...] = (0, 0, 0)  # bytes from request to request, query to query and token to token
 
 
 Launch = Callable[[Call], None]
@@ -101,7 +109,8 @@ class Launcher(Protocol):
 
 
 # (cache, values, rotary, slots): `[tokens, width]`, or the latent part beside `[tokens, rotary]`, into or out
-# of `[tokens]` slots, or with None every slot in order. Rows that are written are contiguous and whole.
+# of `[tokens]` slots, or with None every slot in order. Rows that are written are contiguous and whole, and a
+# rotary part is never empty.
 Transfer = Callable[[KVCache, Tensor, Tensor | None, Tensor | None], None]
 
 
@@ -161,6 +170,6 @@ def address(tensor: Tensor | None) -> int:
 
 def cache_addresses(cache: KVCache) -> tuple[int, int, int]:
     """Of the first token's latent part, its rotary part wherever that lives, and the scales."""
-    data, scales, rope = cache.tensors
+    data, scales, rope = cache._planes
     rotary = (data if rope is None else rope).data_ptr() + cache._pool.rotary_offset
     return data.data_ptr(), rotary, address(scales)

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from ..cache import KVCache, Pool
 from ..data.host import BadValue, Request, locate, read, requests
-from .contract import Call, Launch, Serves, Sizes, Spec, Transfer
+from .contract import LARGEST_SINK, Call, Launch, Serves, Sizes, Spec, Transfer
 
 SERVES = Serves(
-    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "mxfp4"),
+    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4", "mxfp4"),
     widths=None,
     layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
     queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),
-    options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant"),
+    options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant", "sinks", "mask"),
 )
 CHUNK = 1024  # tokens: 2.4 MB in float32, which stays in a core's cache between the two products
 
@@ -27,21 +27,32 @@ def declines(pool: Pool, spec: Spec | None) -> str | None:
     return None
 
 
-def _attend(q: Tensor, cache: KVCache, request: Request, causal: bool) -> tuple[Tensor, Tensor]:
+def _hidden(call: Call, request: Request, q_len: int, begin: int, count: int) -> Tensor | None:
+    """Which of `count` tokens from `begin` each query cannot see."""
+    drafts = torch.arange(begin, begin + count, device="cpu") - (request.length - q_len)
+    if call.mask is not None:
+        return ~call.mask[request.number][:, drafts.clamp(min=0)] & (drafts >= 0)
+    return drafts > torch.arange(q_len, device="cpu")[:, None] if call.causal and q_len > 1 else None
+
+
+def _attend(q: Tensor, call: Call, request: Request) -> tuple[Tensor, Tensor]:
     """`q` is `[q_len, heads, width]`, already scaled."""
+    cache = call.cache
     latent = cache._pool.widths.latent
     peak = q.new_full((*q.shape[:2], 1), torch.finfo(q.dtype).min)
     # In float32, a sum over very many chunks would drift.
     total, out = (q.new_zeros(*q.shape[:2], width, dtype=torch.float64) for width in (1, latent))
-    seen_by_first = request.length - len(q) + 1
+    if call.sinks is not None:
+        sinks = call.sinks.clamp(max=LARGEST_SINK)[:, None]
+        peak = peak.maximum(sinks)
+        total += (sinks - peak).exp()
     for begin, slots in request.chunks(CHUNK):
         if len(slots) == 0:
             continue
         keys = read(cache, slots, q.dtype)
         scores = q @ keys.T
-        if causal and begin + len(keys) > seen_by_first:
-            hidden = torch.ones(len(q), len(keys), dtype=torch.bool, device=q.device)
-            scores.masked_fill_(hidden.triu(seen_by_first - begin)[:, None], -torch.inf)
+        if (hidden := _hidden(call, request, len(q), begin, len(keys))) is not None:
+            scores.masked_fill_(hidden[:, None], -torch.inf)
         new_peak = peak.maximum(scores.amax(-1, keepdim=True))
         decay, weights = (peak - new_peak).exp(), (scores - new_peak).exp()
         peak, total = new_peak, total * decay + weights.sum(-1, keepdim=True)
@@ -63,10 +74,10 @@ def _decode(call: Call) -> None:
     with torch.autocast("cpu", enabled=False):  # as a decorator, it would share state among threads
         for request in requests(call.q, call.q_indptr, call.cache, call.layout):
             result: tuple[Tensor | float, ...] = 0.0, -torch.inf
-            if request.length or request.fault:
+            if request.length or request.fault or call.sinks is not None:
                 query = torch.cat([part[request.rows].to(dtype) for part in parts], -1)
                 try:
-                    result = _attend(query * scale, call.cache, request, call.causal)
+                    result = _attend(query * scale, call, request)
                 except BadValue:
                     result = torch.nan, torch.nan
             call.out[request.rows] = result[0]
@@ -104,7 +115,7 @@ def _chunks(count: int, slots: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
 
 @torch.no_grad()
 def _append(cache: KVCache, latent: Tensor, rotary: Tensor | None, slots: Tensor | None) -> None:
-    pool, (data, scales, rope) = cache._pool, cache.tensors
+    pool, (data, scales, rope) = cache._pool, cache._planes
     if slots is not None and len(bad := slots[(slots < -1) | (slots >= pool.slots)]):
         raise ValueError(
             f"slots holds {bad[0].item()}; expected -1, or one of the cache's {pool.slots} slots."
@@ -115,7 +126,7 @@ def _append(cache: KVCache, latent: Tensor, rotary: Tensor | None, slots: Tensor
         tokens, block_scales = pool.format.encode(values, scales)
         cut = data.shape[-1] * data.dtype.itemsize
         data.view(torch.uint8)[locate(data, own)] = tokens[:, :cut]
-        if rope is not None:
+        if rope is not None and rope.numel():
             rope.view(torch.uint8)[locate(rope, own)] = tokens[:, cut:]
         if scales is not None and block_scales is not None:
             scales.view(torch.uint8)[..., : pool.format.scale_bytes][locate(scales, own)] = block_scales

@@ -8,7 +8,6 @@ from itertools import product
 import torch
 
 from .. import formats, testing
-from ..formats import LATENT, WIDTH
 
 Shape = tuple[int, int]  # (batch, length)
 
@@ -43,7 +42,8 @@ class Case:
     @property
     def flops(self) -> int:
         """Of the two products, with no discount for the few scores that a causal mask hides."""
-        return 2 * self.tokens * self.q_len * self.heads * (WIDTH + LATENT)
+        widths = formats.find(self.format).widths
+        return 2 * self.tokens * self.q_len * self.heads * (widths.total + widths.latent)
 
     def problem(self, device: torch.device) -> testing.Problem:
         return testing.make_problem(

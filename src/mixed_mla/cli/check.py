@@ -11,7 +11,7 @@ from rich.text import Text
 
 from .. import api
 from ..bench.runner import FAILURES, backend_for, judge, reason_of
-from ..formats import FORMATS, WIDTH
+from ..formats import FORMATS
 from ..testing import TOLERANCE, make_problem, relative_error
 from . import machine
 from .terminal import new_table, say, track
@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _quantize_error(format: str, device: torch.device, backend: str | None) -> float:
     """A round trip through the back end, against the format's definition."""
-    encoding, values = FORMATS[format], torch.randn(100, WIDTH, generator=torch.Generator().manual_seed(0))
+    encoding = FORMATS[format]
+    values = torch.randn(100, encoding.widths.total, generator=torch.Generator().manual_seed(0))
     cache = api.quantize(values.to(device), format, backend=backend)
     scale = None if cache.scales is None else cache.scales.cpu()
     data, block_scales = encoding.encode(values, scale)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..data.facts import either
-from ..formats import FORMATS
+from ..formats import FORMATS, USUAL
 from . import files, machine
 from .terminal import UsageError, new_table, say, track
 
@@ -35,10 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--formats",
         nargs="+",
-        choices=list(FORMATS),
+        choices=USUAL,
         default=DEFAULT_FORMATS,
         metavar="FORMAT",
-        help=f"any of {either(FORMATS)} (default: {' '.join(DEFAULT_FORMATS)})",
+        help=f"any of {either(USUAL)} (default: {' '.join(DEFAULT_FORMATS)})",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
 

@@ -120,8 +120,10 @@ def _rows(tensor: Tensor, slots: Tensor) -> Tensor:
 
 def stored(cache: KVCache, slots: Tensor) -> tuple[Tensor, Tensor | None]:
     """The bytes of the tokens in `slots`, which must be valid, and their scales."""
-    format, (data, scales, rope) = cache._pool.format, cache.tensors
-    tokens = _rows(data, slots) if rope is None else torch.cat([_rows(data, slots), _rows(rope, slots)], 1)
+    format, (data, scales, rope) = cache._pool.format, cache._planes
+    tokens = _rows(data, slots)
+    if rope is not None and rope.numel():
+        tokens = torch.cat([tokens, _rows(rope, slots)], 1)
     if scales is not None and format.scales_apart:
         scales = _rows(scales, slots)[:, : format.scale_bytes]
     return tokens, scales

@@ -28,6 +28,10 @@ class Widths(NamedTuple):
         return self.latent + self.rotary
 
 
+LATENTS, ROTARIES = (128, 256, 512), (0, 32, 64)
+ALL_WIDTHS = tuple(Widths(latent, rotary) for latent in LATENTS for rotary in ROTARIES)
+
+
 def _power_of_two(exponents: Tensor) -> Tensor:
     """2^-127 is the one denormal among them."""
     return (exponents + BIAS << MANTISSA_BITS).clamp(min=1 << MANTISSA_BITS - 1).view(torch.float32)
@@ -78,11 +82,19 @@ class Format:
     blocks: Blocks | None = None
     rotary: Element | None = None  # unscaled. With None, the rotary values are coded like the latent ones
     widths: Widths = Widths()  # noqa: RUF009 (a tuple)
+    holds: tuple[Widths, ...] = ALL_WIDTHS  # the widths that it has a description for
+    tail: int = 0  # of the latent values, the last so many are stored as rotary ones
+    planar_bytes: int = 0  # a slot's share of a page that has all its tokens and then all their scales, or 0
+
+    @property
+    def parts(self) -> Widths:
+        """A token's values as they are stored, where `widths` has them as they are used."""
+        return Widths(self.widths.latent - self.tail, self.widths.rotary + self.tail)
 
     @property
     def coded(self) -> int:
         """Values of a token that are in `element`."""
-        return self.widths.latent if self.rotary else self.widths.total
+        return self.parts.latent if self.rotary else self.widths.total
 
     @property
     def scale_bytes(self) -> int:
@@ -97,7 +109,7 @@ class Format:
     @property
     def rotary_bytes(self) -> int:
         """The end of a token."""
-        return self.widths.rotary * (self.rotary or self.element).bits // 8
+        return self.parts.rotary * (self.rotary or self.element).bits // 8
 
     @property
     def separable(self) -> bool:
@@ -131,7 +143,7 @@ class Format:
         fields = [self.element.encode(coded)]
         if scales is not None and not self.scales_apart:
             fields.append(scales)
-        if self.rotary:
+        if self.rotary and self.rotary_bytes:
             fields.append(self.rotary.encode(values[:, self.coded :]))
         return torch.cat(fields, 1), scales if self.scales_apart else None
 
@@ -144,7 +156,9 @@ class Format:
             values *= scales.to(dtype).reshape(1)
         if self.blocks:
             values.unflatten(1, (-1, self.blocks.size)).mul_(self.block_scales(data, scales)[..., None])
-        return torch.cat([values, self.rotary.decode(rotary, dtype)], 1) if self.rotary else values
+        if self.rotary and self.rotary_bytes:
+            return torch.cat([values, self.rotary.decode(rotary, dtype)], 1)
+        return values
 
     def block_scales(self, data: Tensor, scales: Tensor | None) -> Tensor:
         """Of the same arguments, in a format that has blocks: float32 `[tokens, blocks]`."""

@@ -2,24 +2,27 @@
 
 import math
 import numbers
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.contract import Call, RowStrides, Sizes, Spec
-from ..cache import Pool, addressable
+from ..backends.contract import Call, Extra, RowStrides, Sizes, Spec
+from ..cache import KVCache, Pool, addressable
 from ..data.facts import MAX_COUNT, Facts
 from ..formats import Format, Widths
-from ..layouts import Addressing, check_indptr
-from .signature import FLAGS, TENSORS, Signature, facts_of
+from ..layouts import Addressing, Layout, check_indptr
+from .signature import FLAGS, TENSORS, Signature, facts_of, signature_of
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8_QUERIES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 LARGEST_SCALE = 3e38  # of the softmax: kernels take it as a float32
 
 Values = Tensor | tuple[Tensor, Tensor] | list[Tensor]  # as wide as a token, or a (latent, rotary) pair
-Q, Q_ROPE, Q_INDPTR, OUT = map(TENSORS.index, ("q", "q_rope", "q_indptr", "out"))
+Q, Q_ROPE, Q_INDPTR, SINKS, MASK, OUT = map(
+    TENSORS.index, ("q", "q_rope", "q_indptr", "sinks", "mask", "out")
+)
 
 
 def unpair(name: str, values: Values) -> tuple[Tensor, Tensor | None]:
@@ -38,6 +41,14 @@ def checked_scale(softmax_scale: float) -> float:
     if not -LARGEST_SCALE < softmax_scale < LARGEST_SCALE:
         raise ValueError(f"softmax_scale is {softmax_scale}; expected a finite number.")
     return float(softmax_scale)
+
+
+def checked_extra(extra: Extra) -> Extra:
+    if isinstance(extra, tuple | list) and len(extra) == 2:
+        cache, layout = extra
+        if isinstance(cache, KVCache) and isinstance(layout, Layout):
+            return cache, layout
+    raise TypeError(f"extra is a {type(extra).__name__}; expected a (KVCache, layout) pair.")
 
 
 def check_width(values: Facts, rotary: Facts | None, widths: Widths) -> None:
@@ -98,6 +109,60 @@ def _check_requests(q: Facts, q_indptr: Facts | None, layout: Addressing, pool: 
             raise layout.indices.wrong_shape(f"({q.shape[0]}, {q_len}, k), a list for each query in q")
 
 
+def _check_sinks(sinks: Facts, q: Facts) -> None:
+    sinks.expect_dtype([torch.float32])
+    sinks.expect_beside(q)
+    if sinks.shape != q.shape[-2:-1]:
+        raise sinks.wrong_shape(f"({q.shape[-2]},), one for each head")
+    sinks.expect_dense_rows()
+
+
+def _check_mask(mask: Facts, q: Facts, packed: bool, layout: Addressing) -> None:
+    if packed:
+        raise ValueError("mask does not go with q_indptr. Give q as [batch, q_len, heads, width].")
+    if layout.kind == "sparse":
+        raise ValueError("mask does not go with Sparse, whose lists say all that each query sees.")
+    mask.expect_dtype([torch.bool])
+    mask.expect_beside(q)
+    q_len = q.shape[1] if q.ndim == 4 else 1
+    if mask.shape != (q.shape[0], q_len, q_len):
+        raise mask.wrong_shape(f"{(q.shape[0], q_len, q_len)}: [batch, q_len, q_len]")
+
+
+def over_extra(call: Call) -> Call:
+    """The same queries over the second cache alone, all of which they see."""
+    assert call.extra
+    cache, layout = call.extra
+    return replace(
+        call,
+        cache=cache,
+        layout=layout,
+        causal=False,
+        return_lse=True,
+        sinks=None,
+        mask=None,
+        extra=None,
+        out=None,
+    )
+
+
+def _check_extra(call: Call, pool: Pool, out_dtype: torch.dtype) -> Spec:
+    far = over_extra(call)
+    if (widths := far.cache._pool.widths) != pool.widths:
+        raise ValueError(
+            "extra's tokens have {} latent and {} rotary values, but cache's have {} and {}.".format(
+                *widths, *pool.widths
+            )
+        )
+    try:
+        spec = check(far, signature_of(far))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In extra: {error}") from None
+    if spec.out_dtype != out_dtype:
+        raise TypeError(f"An fp8 q gives {spec.out_dtype} over extra's cache, but {out_dtype} over cache.")
+    return spec
+
+
 def check(call: Call, signature: Signature) -> Spec:
     """Every check. One that the first axis or an outer stride can fail must stand in `sizes_of` too."""
     pool, layout, tensors = call.cache._pool, call.layout._addressing, facts_of(signature)
@@ -108,6 +173,10 @@ def check(call: Call, signature: Signature) -> Spec:
     q, q_rope, q_indptr, out = tensors["q"], *map(tensors.get, ("q_rope", "q_indptr", "out"))
     _check_query(q, q_rope, tensors.get("q_scale"), addressable(pool))
     _check_requests(q, q_indptr, layout, pool)
+    if sinks := tensors.get("sinks"):
+        _check_sinks(sinks, q)
+    if mask := tensors.get("mask"):
+        _check_mask(mask, q, q_indptr is not None, layout)
     out_dtype = result_dtype(q.dtype, pool.format)
     if out:
         out.expect_shape((*q.shape[:-1], pool.widths.latent))
@@ -127,6 +196,7 @@ def check(call: Call, signature: Signature) -> Spec:
         out_dtype=out_dtype,
         options=frozenset(options),
         unaligned=tuple(facts for facts in (q, q_rope, out) if facts and not facts.aligned),
+        extra=call.extra and _check_extra(call, pool, out_dtype),
     )
 
 
@@ -142,6 +212,7 @@ def sizes_of(call: Call, signature: Signature, spec: Spec) -> Sizes:
     """For a call whose form has passed `check`. Each new batch size comes through here, so keep it short."""
     raws: Any = signature[1]
     q, q_rope, out, packed = raws[Q], raws[Q_ROPE], raws[OUT], raws[Q_INDPTR] is not None
+    sinks, mask = raws[SINKS], raws[MASK]
     first, batch, q_indptr = (
         q[0][0],
         call.layout._addressing.batch,
@@ -152,6 +223,8 @@ def sizes_of(call: Call, signature: Signature, spec: Spec) -> Sizes:
         batch != (q_indptr.shape[0] - 1 if q_indptr else first)
         or queries * spec.heads > MAX_COUNT
         or (q_rope and q_rope[0][0] != first)
+        or (sinks and sinks[0][0] != spec.heads)
+        or (mask and mask[0][0] != first)
         or (out and (out[0][0] != first or not call.out.is_contiguous()))  # type: ignore[union-attr]
     ):
         check(call, signature)
@@ -163,4 +236,5 @@ def sizes_of(call: Call, signature: Signature, spec: Spec) -> Sizes:
         _row_strides(q_rope, packed) if q_rope else q_strides,
         _row_strides(out, packed) if out else (row * spec.heads * spec.q_len, row * spec.heads, row),
         q_indptr,
+        mask[1] if mask else (0, 0, 0),
     )

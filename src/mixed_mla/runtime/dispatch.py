@@ -13,6 +13,7 @@ from ..cache import Pool
 from ..data.facts import either, extent_of
 from ..data.torch_private import tensor_maker
 from .checks import OUT, Q_ROPE, Q, check, sizes_of
+from .joined import Joined, parts_of
 from .signature import Signature, form_of
 
 BACKENDS = ("hopper", "triton", "cpu")  # in order of preference
@@ -27,7 +28,8 @@ def load(name: str) -> Backend:
 
 def _declines(backend: Backend, work: Spec | Pool | None) -> str | None:
     if isinstance(work, Spec):
-        return backend.SERVES.lacks(work) or backend.declines(work.pool, work)
+        reasons = (backend.SERVES.lacks(part) or backend.declines(part.pool, part) for part in parts_of(work))
+        return next(filter(None, reasons), None)
     return (backend.SERVES.lacks_format(work.format) or backend.declines(work, None)) if work else None
 
 
@@ -49,6 +51,10 @@ def choose(device: torch.device, work: Spec | Pool | None, name: str | None) -> 
         reasons.append(f"\n  {candidate}: {reason}")
     who = "No back end can" if name is None else f"backend={name!r} cannot"
     raise ValueError(f"{who} run this call on {device}.{''.join(reasons)}")
+
+
+def launcher_of(backend: Backend, spec: Spec) -> Launcher:
+    return Joined(backend, spec) if spec.extra else backend.build(spec)
 
 
 def gpu_of(device: torch.device) -> int | None:
@@ -80,7 +86,7 @@ class _Kept(NamedTuple):
 
 
 def _build(spec: Spec, rows: tuple[int, ...], name: str | None) -> _Kept:
-    launcher = choose(spec.device, spec, name).build(spec)
+    launcher = launcher_of(choose(spec.device, spec, name), spec)
     lse, out = (
         torch.empty(1, *rows, *end, device="meta").stride() for end in ((), (spec.pool.widths.latent,))
     )

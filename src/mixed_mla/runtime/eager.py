@@ -37,7 +37,7 @@ def decode(call: Call) -> None:
         return
     if (out := call.out) is None:
         call.out = new_out()
-    elif overlap((out, call.q, call.q_rope, *call.cache.tensors), extents):
+    elif overlap((out, call.q, call.q_rope, *call.cache._planes), extents):
         decode(staged := replace(call, out=(copy := out.clone())))
         out.copy_(copy)
         call.lse = staged.lse
@@ -74,7 +74,9 @@ def _in_pages(cache: KVCache) -> KVCache:
     if scales is not None and cache._pool.format.scales_apart:
         scales = scales.reshape(-1, scales.shape[-1])
     rope = None if rope is None else rope.reshape(-1, rope.shape[-1])
-    return KVCache(data.reshape(-1, data.shape[-1]), cache.format, scales=scales, rope=rope)
+    return KVCache(
+        data.reshape(-1, data.shape[-1]), cache.format, scales=scales, rope=rope, latent=cache.latent
+    )
 
 
 def _rows(values: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], cache: KVCache) -> Tensor:
@@ -83,7 +85,7 @@ def _rows(values: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], cach
         values = values.reshape(-1, shape[-1])
         shape, strides = values.shape, values.stride()
     extent = ((shape[0] - 1) * strides[0] + shape[1]) * values.dtype.itemsize
-    return values.clone() if overlap((values, *cache.tensors), (extent, *cache._pool.extents)) else values
+    return values.clone() if overlap((values, *cache._planes), (extent, *cache._pool.extents)) else values
 
 
 def append(
@@ -111,7 +113,9 @@ def append(
     write, gpu = kept
     if slots is not None and len(shape) != 2:
         slots = slots.reshape(-1)
-    rotary = None if kv_rope is None else _rows(kv_rope, rope_shape, rope_strides, cache)
+    rotary = (
+        None if kv_rope is None or not rope_shape[-1] else _rows(kv_rope, rope_shape, rope_strides, cache)
+    )
     _on(gpu, write, cache, _rows(kv, shape, strides, cache), rotary, slots)
 
 

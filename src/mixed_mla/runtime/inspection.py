@@ -1,5 +1,6 @@
 """The public functions that look at a decode call without making it."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +11,14 @@ from ..cache import KVCache, check_scale
 from ..data.host import requests, stored
 from ..layouts import Layout
 from . import dispatch
-from .checks import Values, check, checked_scale, sizes_of, unpair
+from .checks import Values, check, checked_extra, checked_scale, sizes_of, unpair
+from .joined import parts_of
 from .signature import FLAGS, TENSORS, signature_of
 
 CHUNK = 1 << 16  # tokens that `validate` checks at once
 # Of decode's keywords. It has none for softmax_scale, which is no part of a spec.
 DEFAULTS: dict[str, Any] = dict.fromkeys(set(TENSORS) - {"q", "q_rope"}) | dict.fromkeys(FLAGS, False)
-DEFAULTS |= {"causal": True, "softmax_scale": 1.0, "backend": None}
+DEFAULTS |= {"causal": True, "softmax_scale": 1.0, "backend": None, "extra": None}
 
 
 def examine(q: Values, cache: KVCache, layout: Layout, **options: Any) -> tuple[Spec, Sizes]:
@@ -26,6 +28,8 @@ def examine(q: Values, cache: KVCache, layout: Layout, **options: Any) -> tuple[
     latent, rotary = unpair("q", q)
     call = Call(q=latent, q_rope=rotary, cache=cache, layout=layout, **DEFAULTS | options)
     checked_scale(call.softmax_scale)
+    if call.extra is not None:
+        call.extra = checked_extra(call.extra)
     spec = check(call, signature := signature_of(call))
     return spec, sizes_of(call, signature, spec)
 
@@ -46,6 +50,20 @@ def _check_block_scales(request: int, cache: KVCache, slots: Tensor, largest: di
         )
 
 
+def _check_tokens(
+    q: Tensor, q_indptr: Tensor | None, cache: KVCache, layout: Layout, largest: dict[str, float]
+) -> None:
+    format = cache._pool.format
+    if format.one_scale:
+        _check_scale("The cache's scale", cache.scales)
+    # One copy of the layout spares a wait for the device at each request.
+    on_host = Layout(layout.kind, *(None if tensor is None else tensor.cpu() for tensor in layout.tensors))
+    for request in requests(q, q_indptr, cache, on_host):
+        for _, slots in request.chunks(CHUNK):
+            if format.blocks:
+                _check_block_scales(request.number, cache, slots.to(q.device), largest)
+
+
 def validate(
     q: Values, cache: KVCache, layout: Layout, *, backend: str | None = None, **options: Any
 ) -> None:
@@ -56,14 +74,17 @@ def validate(
     spec, _ = examine(q, cache, layout, **options)
     chosen = dispatch.choose(spec.device, spec, backend)
     _check_scale("q_scale", options.get("q_scale"))
-    if spec.pool.format.one_scale:
-        _check_scale("The cache's scale", cache.scales)
-    # One copy of the layout spares a wait for the device at each request.
-    on_host = Layout(layout.kind, *(None if tensor is None else tensor.cpu() for tensor in layout.tensors))
-    for request in requests(unpair("q", q)[0], options.get("q_indptr"), cache, on_host):
-        for _, slots in request.chunks(CHUNK):
-            if spec.pool.format.blocks:
-                _check_block_scales(request.number, cache, slots.to(spec.device), chosen.SERVES.largest_scale)
+    if (sinks := options.get("sinks")) is not None and len(bad := sinks.isnan().nonzero()):
+        raise ValueError(f"sinks is NaN for head {bad[0].item()}.")
+    check_tokens = partial(
+        _check_tokens, unpair("q", q)[0], options.get("q_indptr"), largest=chosen.SERVES.largest_scale
+    )
+    check_tokens(cache, layout)
+    if spec.extra:
+        try:
+            check_tokens(*options["extra"])
+        except ValueError as error:
+            raise type(error)(f"In extra: {error}") from None
 
 
 def explain(q: Values, cache: KVCache, layout: Layout, *, backend: str | None = None, **options: Any) -> str:
@@ -72,7 +93,7 @@ def explain(q: Values, cache: KVCache, layout: Layout, *, backend: str | None = 
     lines, chosen = [], False
     for name, reason in dispatch.verdicts(spec.device, spec, backend):
         if reason is None:
-            summary = dispatch.load(name).build(spec).summary(sizes)
+            summary = dispatch.launcher_of(dispatch.load(name), spec).summary(sizes)
             lines.append(f"{name} {'could run' if chosen else 'runs'}: {summary}")
             chosen = True
         else:
@@ -86,9 +107,10 @@ def warmup(q: Values, cache: KVCache, layout: Layout, *, backend: str | None = N
     Takes decode's keywords, and reads no value. Returns the bytes of scratch memory that the call takes.
     """
     spec, sizes = examine(q, cache, layout, **options)
-    launcher = dispatch.choose(spec.device, spec, backend).build(spec)
+    launcher = dispatch.launcher_of(dispatch.choose(spec.device, spec, backend), spec)
     launcher.warm_up(sizes)
-    codec = dispatch.choose(spec.device, spec.pool, backend)
-    codec.build_append(spec.pool, spec.out_dtype)
-    codec.build_gather(spec.pool, spec.out_dtype)
+    for part in parts_of(spec):
+        codec = dispatch.choose(spec.device, part.pool, backend)
+        codec.build_append(part.pool, spec.out_dtype)
+        codec.build_gather(part.pool, spec.out_dtype)
     return launcher.scratch_bytes(sizes)

@@ -1,5 +1,6 @@
 """The public functions as torch operators, for torch.compile. Eager calls skip these: one costs 5 µs."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -7,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..backends.contract import Call
-from ..cache import KVCache
-from ..formats import FORMATS
+from ..backends.contract import Call, Extra
+from ..cache import KVCache, latent_of
+from ..formats import FORMATS, with_latent
 from ..layouts import Layout
 from . import eager
 from .checks import result_dtype
@@ -17,7 +18,9 @@ from .checks import result_dtype
 _library = torch.library.Library("mixed_mla", "DEF")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-_CACHE = "str format, Tensor data, Tensor? scales, Tensor? rope"
+_CACHE = "str format, int? latent, Tensor data, Tensor? scales, Tensor? rope"
+_LAYOUT = "str kind, Tensor? indptr, Tensor? indices, Tensor? lengths"
+_EXTRA = [re.sub(r"\?? ", "? extra_", argument) for argument in f"{_CACHE}, {_LAYOUT}".split(", ")]
 _SCHEMAS: dict[Any, str] = {
     Tensor: "Tensor {}",
     Tensor | None: "Tensor? {}",
@@ -25,11 +28,24 @@ _SCHEMAS: dict[Any, str] = {
     bool: "bool {}",
     str | None: "str? {}",
     KVCache: _CACHE,
-    Layout: "str kind, Tensor? indptr, Tensor? indices, Tensor? lengths",
+    Layout: _LAYOUT,
+    Extra | None: ", ".join(_EXTRA),
 }
 _INPUTS = {field.name: field.type for field in fields(Call) if field.name not in ("out", "lse")}
 _CALL = ", ".join(_SCHEMAS[kind].format(name) for name, kind in _INPUTS.items())
 _FORMAT_AT, _RETURN_LSE_AT = (_CALL.split(", ").index(x) for x in ("str format", "bool return_lse"))
+
+
+def flat_cache(cache: KVCache) -> tuple[Any, ...]:
+    return cache.format, cache._latent, *cache.tensors
+
+
+def _flat_read(cache: KVCache) -> tuple[Any, ...]:
+    format, latent, data, scales, rope = flat_cache(cache)
+    # Inductor cannot lower an operator that takes E8M0 and mutates.
+    if scales is not None and scales.dtype == torch.float8_e8m0fnu:
+        scales = scales.view(torch.uint8)
+    return format, latent, data, scales, rope
 
 
 def flatten(call: Call) -> list[Any]:
@@ -38,24 +54,29 @@ def flatten(call: Call) -> list[Any]:
     for name, kind in _INPUTS.items():
         value = getattr(call, name)
         if kind is KVCache:
-            data, scales, rope = value.tensors
-            # Inductor cannot lower an operator that takes E8M0 and mutates.
-            if scales is not None and scales.dtype == torch.float8_e8m0fnu:
-                scales = scales.view(torch.uint8)
-            flat += value.format, data, scales, rope
+            flat += _flat_read(value)
+        elif name == "extra":
+            flat += (
+                [None] * len(_EXTRA)
+                if value is None
+                else (*_flat_read(value[0]), value[1].kind, *value[1].tensors)
+            )
         else:
             flat += (value.kind, *value.tensors) if kind is Layout else (value,)
     return flat
 
 
 def _cache(flat: Iterator[Any]) -> KVCache:
-    format = next(flat)
-    return KVCache(next(flat), format, scales=next(flat), rope=next(flat))
+    format, latent = next(flat), next(flat)
+    return KVCache(next(flat), format, scales=next(flat), rope=next(flat), latent=latent)
 
 
 def _input(kind: Any, flat: Iterator[Any]) -> Any:
     if kind is Layout:
         return Layout(next(flat), next(flat), next(flat), next(flat))
+    if kind == Extra | None:
+        own = [next(flat) for _ in _EXTRA]
+        return own[0] and (_cache(rest := iter(own)), _input(Layout, rest))
     return _cache(flat) if kind is KVCache else next(flat)
 
 
@@ -74,8 +95,9 @@ def _fake_lse(q: Tensor, wanted: bool) -> Tensor:
 
 
 def _fake_decode(*flat: Any) -> tuple[Tensor, Tensor]:
-    q, format = flat[0], FORMATS[flat[_FORMAT_AT]]
-    out = q.new_empty((*q.shape[:-1], format.widths.latent), dtype=result_dtype(q.dtype, format))
+    q, (format, latent, data, _, rope, *_) = flat[0], flat[_FORMAT_AT:]
+    shape = *q.shape[:-1], latent_of(format, latent, data, rope)
+    out = q.new_empty(shape, dtype=result_dtype(q.dtype, FORMATS[format]))
     return out, _fake_lse(q, flat[_RETURN_LSE_AT])
 
 
@@ -94,7 +116,7 @@ def _decode_into(out: Tensor, *flat: Any) -> Tensor:
 
 @_operator(
     "append",
-    "(str format, Tensor(a!) data, Tensor(b!)? scales, Tensor(c!)? rope, "
+    "(str format, int? latent, Tensor(a!) data, Tensor(b!)? scales, Tensor(c!)? rope, "
     "Tensor kv, Tensor? kv_rope, Tensor? slots, str? backend) -> ()",
     lambda *_: None,
 )
@@ -103,10 +125,14 @@ def _append(*flat: Any) -> None:
     eager.append(_cache(rest), *rest)
 
 
-def _fake_dequantize(format: str, data: Tensor, *rest: Any) -> Tensor:
-    slots, dtype = rest[2:4]
+def _fake_dequantize(format: str, latent: int | None, data: Tensor, *rest: Any) -> Tensor:
+    """Tensors that fit no width are refused when the operator runs."""
+    rope, slots, dtype = rest[1:4]
     leading = data.shape[:-1] if slots is None else slots.shape
-    return data.new_empty((*leading, FORMATS[format].widths.total), dtype=dtype)
+    size = sum(x.shape[-1] * x.dtype.itemsize for x in (data, rope) if x is not None)
+    choices = with_latent(format, int(latent_of(format, latent, data, rope)))
+    fitting = next((x for x in choices if x.token_bytes == size), FORMATS[format])
+    return data.new_empty((*leading, fitting.widths.total), dtype=dtype)
 
 
 @_operator(

@@ -16,12 +16,18 @@ TENSORS = tuple(x.name for x in fields(Call) if x.type in (Tensor, Tensor | None
 FLAGS = tuple(x.name for x in fields(Call) if x.type is bool)
 LABELS = {name: name for name in TENSORS} | {"q_rope": "q's rotary part"}  # as errors call them
 
-# The cache's pool, the layout's form, FLAGS and the back end's name; then the `Raw` of each of TENSORS.
+# The cache's pool and the layout's form, the same of `extra`, FLAGS and the back end's name; then the `Raw`
+# of each of TENSORS.
 Signature = tuple[tuple[Any, ...], tuple[Raw, ...]]
+_CACHES = (
+    "call.cache._pool, call.layout._addressing.form, "
+    "call.extra and (call.extra[0]._pool, call.extra[1]._addressing.form)"
+)
 
 # Written out from the fields of `Call`, so that no option can be left out. A loop would cost 2 µs more.
 _read: Callable[[Call], Signature] = eval(
-    "lambda call: ((call.cache._pool, call.layout._addressing.form, {}, call.backend), ({},))".format(
+    "lambda call: (({}, {}, call.backend), ({},))".format(
+        _CACHES,
         ", ".join(f"call.{name}" for name in FLAGS),
         ", ".join(f"None if call.{x} is None else raw({label!r}, call.{x})" for x, label in LABELS.items()),
     ),

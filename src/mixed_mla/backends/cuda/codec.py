@@ -8,7 +8,7 @@ from torch import Tensor
 from ...cache import KVCache, Pool
 from ...data import torch_private
 from ...data.facts import ALIGNMENT
-from ...formats import Format
+from ...formats import Format, Widths
 from ..contract import Transfer, cache_addresses
 from . import driver, structs
 from .jit import SOURCES, Variant
@@ -28,13 +28,13 @@ POOL = structs.read(SOURCES / "codec.cuh", "PoolStrides")
 MERGE = structs.read(SOURCES / "merge.cu", "MergeArguments")
 
 
-def widths(format: Format) -> dict[str, object]:
-    return {"LATENT_WIDTH": format.widths.latent, "ROTARY_WIDTH": format.widths.rotary}
+def defined(widths: Widths) -> dict[str, object]:
+    return {"LATENT_WIDTH": widths.latent, "ROTARY_WIDTH": widths.rotary}
 
 
 def variant(kernel: str, format: Format, arch: str) -> Variant:
     """The kernel follows the format's description, and knows no format by name."""
-    defines = widths(format) | {"THREADS": THREADS, "ELEMENT": format.element.name}
+    defines = defined(format.parts) | {"THREADS": THREADS, "ELEMENT": format.element.name}
     if format.one_scale:
         defines["ONE_SCALE"] = 1
     if format.rotary:
@@ -63,8 +63,9 @@ def build(name: str, pool: Pool, dtype: torch.dtype) -> Transfer:
     kernel = driver.load(variant(name, pool.format, driver.architecture(device)), device, THREADS)
     data, rope, scales = map(structs.slot_strides, pool.part_strides)
     strides = POOL.pack(data=data, rope=rope, scales=scales, page_size=structs.divisor(pool.page_size))
-    gpu, rotary_offset = device.index, pool.widths.latent * size
-    token_warps = -(-pool.widths.latent // RUN) + 1 if name == "append" else 1
+    gpu, parts = device.index, pool.format.parts
+    rotary_offset = parts.latent * size
+    token_warps = -(-parts.latent // RUN) + (parts.rotary > 0) if name == "append" else 1
 
     def transfer(cache: KVCache, latent: Tensor, rotary: Tensor | None, slots: Tensor | None) -> None:
         (latent, latent_at, latent_stride), tokens = _aligned(latent, size), latent.shape[0]

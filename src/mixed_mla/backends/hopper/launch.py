@@ -70,7 +70,7 @@ class _Bound:
                 OfGrid=self.of_grid,
             )
             self.last = layout, shapes
-        (data, scales, rope), (indptr, indices, lengths) = call.cache.tensors, call.layout.tensors
+        (data, scales, rope), (indptr, indices, lengths) = call.cache._planes, call.layout.tensors
         stream, q = torch_private.current_stream(launcher.gpu), call.q.data_ptr()
         memory, borrowed = self.scratch.take(stream)
         try:

@@ -17,7 +17,7 @@ MAX_CREW = 32  # blocks: 128 heads of 16 queries in one pass
 
 def variant(format: Format, mode: str, rows: int) -> Variant:
     """Neither the batch size nor a length is among what a kernel is compiled for."""
-    defines = codec.widths(format) | {
+    defines = codec.defined(format.widths) | {
         "MODE": mode.upper(),
         "ROWS": rows,
         "SHARED_BYTES": SHARED_BYTES,

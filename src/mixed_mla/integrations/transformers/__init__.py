@@ -13,6 +13,7 @@ except ImportError as error:
     ) from error
 
 from ... import formats
+from ...data.facts import either
 from . import attention, body, checks, patches, stock, trial
 
 __all__ = ["disable", "enable"]
@@ -40,6 +41,10 @@ def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None) -> A
             By default, for MXFP4 alone.
     """
     encoding = formats.find(format)
+    if format not in formats.USUAL:
+        raise ValueError(
+            f"format is {format!r}, which holds only DeepSeek-V4's tokens; expected {either(formats.USUAL)}."
+        )
     if rotate not in (None, True, False):
         raise TypeError(f"rotate is {rotate!r}; expected True, False or None.")
     bodies = stock.bodies(model) if isinstance(model, torch.nn.Module) else []

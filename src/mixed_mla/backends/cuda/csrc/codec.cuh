@@ -1,6 +1,6 @@
 // What append and gather share. They are compiled for a format's description: see `variant` in codec.py.
 //
-// A token is taken in runs of a piece for each lane of a warp. The last run is the rotary part.
+// A token is taken in runs of a piece for each lane of a warp. The rotary part is a run of its own.
 #pragma once
 #include "elements.cuh"
 
@@ -23,7 +23,7 @@ constexpr bool ROTARY_IS_SCALED = true;
 
 constexpr int RUN = WARP * PIECE;  // values
 constexpr int ROTARY_RUN = (LATENT_WIDTH + RUN - 1) / RUN;
-constexpr int RUNS = ROTARY_RUN + 1;
+constexpr int RUNS = ROTARY_RUN + (ROTARY_WIDTH > 0);
 constexpr int BLOCK_LANES = BLOCK ? BLOCK / PIECE : 1;
 static_assert(LATENT_WIDTH % PIECE == 0 && ROTARY_WIDTH % PIECE == 0 && ROTARY_WIDTH <= RUN);
 static_assert(BLOCK % PIECE == 0 && WARP % BLOCK_LANES == 0, "a block is a power of two of neighbouring lanes");
