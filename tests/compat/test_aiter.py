@@ -178,15 +178,22 @@ def test_planar_pages_are_refused(dtype, shape):
     assert arguments["o"].isnan().all()
 
 
-def test_fnuz_codes_in_656_byte_tokens_are_never_read_doubled(monkeypatch):
-    arguments = call(pages("fp8_block", page_size=1))
+def test_fnuz_codes_in_656_byte_tokens_are_never_read_doubled(device, monkeypatch):
+    arguments = call(device.put(problem := pages("fp8_block_fnuz", page_size=1)))
     typed = {"kv_buffer": arguments["kv_buffer"].view(torch.float8_e4m3fnuz), "kv_scale": torch.ones(1)}
     with pytest.raises(ValueError, match="kv_buffer has shape"):
         aiter.mla.mla_decode_fwd(**arguments | typed)
     monkeypatch.setattr(aiter.dtypes, "fp8", torch.float8_e4m3fnuz)  # as on gfx942
-    with pytest.raises(NotImplementedError, match=r"kv_buffer .* e4m3fnuz"):
-        aiter.mla.mla_decode_fwd(**arguments)
-    assert arguments["o"].isnan().all()
+    aiter.mla.mla_decode_fwd(**arguments)
+    assert_solves(problem, arguments["o"])
+
+
+@pytest.mark.parametrize(("format", "latent", "rotary"), [("bf16", 256, 64), ("fp8", 512, 0)])
+def test_the_widths_and_the_default_scale_follow_from_q_and_o(device, format, latent, rotary):
+    placed = device.put(problem := pages(format, latent=latent, rotary=rotary))
+    out = placed.q.new_empty(3, 16, latent)
+    aiter.mla.mla_decode_fwd(**call(placed, o=out, sm_scale=None))
+    assert_solves(replace(problem, softmax_scale=(latent + rotary) ** -0.5), out)
 
 
 @pytest.mark.parametrize("width", [576, 64])

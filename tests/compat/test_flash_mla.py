@@ -12,17 +12,17 @@ from support import assert_close, assert_lse_close, assert_same_bits, assert_sol
 from mixed_mla import decode, reference
 from mixed_mla.bench import peers
 from mixed_mla.compat import flash_mla
-from mixed_mla.compat.flash_mla import flash_mla_interface
+from mixed_mla.compat.flash_mla import _sparse, flash_mla_interface
 from mixed_mla.testing import make_problem
 
-FP8 = torch.float8_e4m3fn
+FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
 def mla(module, problem, **options):
     """The call as FlashMLA's users write it."""
     _, table, lengths = problem.layout.tensors
     arguments = {"k_cache": problem.cache.data[:, :, None], "block_table": table, "cache_seqlens": lengths}
-    if problem.cache.format == "fp8_block":
+    if problem.layout.kind == "sparse":
         arguments |= {"block_table": None, "indices": table, "is_fp8_kvcache": True}
     arguments |= {"head_dim_v": 512, "tile_scheduler_metadata": module.get_mla_metadata()[0]}
     return module.flash_mla_with_kvcache(
@@ -41,6 +41,12 @@ def test_flash_mla_dense_is_not_causal_by_default(device, format, options):
     problem = make_problem(format, [130, 0, 1], layout="paged", q_len=2, causal=bool(options))
     out, lse = mla(flash_mla, device.put(problem), softmax_scale=None, **options)
     assert_solves(replace(problem, softmax_scale=1 / 24), out, ours(lse))
+
+
+def test_a_dense_token_of_512_values_has_its_own_default_scale(device):
+    problem = make_problem("bf16", [130, 0, 1], layout="paged", q_len=2, causal=False, rotary=0)
+    out, lse = mla(flash_mla, device.put(problem), softmax_scale=None)
+    assert_solves(replace(problem, softmax_scale=512**-0.5), out, ours(lse))
 
 
 def test_each_kv_head_serves_adjacent_query_heads(device):
@@ -78,8 +84,8 @@ def paged(format="bf16", lengths=(130, 0, 9), **options):
     return make_problem(format, lengths, layout="paged", q_len=2, **{"causal": False} | options)
 
 
-def sparse(seed=0):
-    return make_problem("fp8_block", [70, 9], layout="sparse", q_len=2, seed=seed)
+def sparse(seed=0, format="fp8_block", lengths=(70, 9), **options):
+    return make_problem(format, lengths, layout="sparse", q_len=2, seed=seed, **options)
 
 
 def beside(extra):
@@ -87,6 +93,53 @@ def beside(extra):
         "extra_k_cache": extra.cache.data[:, :, None],
         "extra_indices_in_kvcache": extra.layout.tensors[1],
     }
+
+
+def v4_call(device):
+    """Two problems, and the options that join them. Request 0 has garbage past its lengths; 2 is empty."""
+    main, extra = sparse(0, "fp8_v4", (70, 9, 0), page_size=61), sparse(1, "fp8_v4", (40, 0, 0), page_size=2)
+    main.layout.indices[0, :, 50:], extra.layout.indices[0, :, 30:] = 2**31 - 1, -(2**31)
+    sink = torch.randn(16) + 4
+    sink[:3] = torch.tensor([-torch.inf, torch.inf, 40])
+    options = {"attn_sink": sink, "topk_length": ints([50, 70, 70]), "extra_topk_length": ints([30, 40, 0])}
+    return main, extra, device.put(options) | beside(device.put(extra)) | {"softmax_scale": None}
+
+
+def test_deepseek_v4_keeps_the_sink_out_of_the_lse_even_where_it_dominates(device):
+    main, extra, options = v4_call(device)
+    out, lse = mla(flash_mla, device.put(main), **options)
+    for b, i in (0, 0), (0, 1), (1, 1):
+        counts = (50, 30) if b == 0 else (9, 0)
+        seen = [
+            values_of(x.cache, x.slots[2 * b + i][:n]) for x, n in zip((main, extra), counts, strict=True)
+        ]
+        want, want_lse = reference.attend(main.q[b, i, None], torch.cat(seen), 512**-0.5)
+        assert_close(out[b, i], want[0] * (want_lse[0] - options["attn_sink"].cpu()).sigmoid()[:, None])
+        assert_lse_close(lse[b, :, i], want_lse[0])
+    assert not out[:, :, 1].any() and not out[2].any() and lse[2].isposinf().all()
+    assert_same_bits(lse, mla(flash_mla, device.put(main), **options | {"attn_sink": None})[1])
+
+
+def test_a_graph_of_deepseek_v4s_call_reads_its_lengths_at_each_replay(device):
+    if not device.on_gpu:
+        pytest.skip("needs a GPU")
+    main, _, options = v4_call(device)
+    mla(flash_mla, main := device.put(main), **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = mla(flash_mla, main, **options)
+    options["topk_length"][0], options["extra_topk_length"][0] = 20, 3
+    graph.replay()
+    for replayed, want in zip(got, mla(flash_mla, main, **options), strict=True):
+        assert_same_bits(replayed, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, FP8])
+@pytest.mark.parametrize(("format", "kv_format"), [("fp8_v4", "V4"), ("fp8_block", "V32_NO_ROPE")])
+def test_kv_format_names_a_token_of_512_values(device, format, kv_format, dtype):
+    problem = sparse(0, format, rotary=0)
+    placed = device.put(problem)
+    out, lse = mla(flash_mla, placed, k_cache=placed.cache.data[:, :, None].view(dtype), kv_format=kv_format)
+    assert_solves(problem, out, ours(lse))
 
 
 def with_fp8_query(problem):
@@ -183,7 +236,7 @@ def test_a_flag_or_a_schedule_of_one_part_asks_each_decode_for_batch_invariance(
     with mock.patch.object(flash_mla_interface, "decode", wraps=decode) as spy:
         mla(flash_mla, paged(), **options)
         mla(flash_mla, sparse(), **beside(sparse(1)), **options)
-    assert [call.kwargs["batch_invariant"] for call in spy.call_args_list] == [invariant] * 3
+    assert [call.kwargs["batch_invariant"] for call in spy.call_args_list] == [invariant] * 2
 
 
 def test_an_invariant_request_has_the_same_bits_alone(device):
@@ -241,7 +294,10 @@ def test_a_missing_or_misshapen_descale_is_named(change):
     {"is_fp8_kvcache": False},
     {"kv_format": "V32_NO_ROPE"},
     {"descale_k": torch.ones(1), "k_cache": torch.zeros(3, 64, 1, 656, dtype=FP8)},
-    {"k_cache": torch.zeros(3, 64, 1, 656, dtype=torch.float8_e4m3fnuz)},
+    {"kv_format": "V41"},
+    {"indices": ints([[[0]] * 3] * 2)},
+    {"topk_length": ints([1])},
+    {"extra_indices_in_kvcache": ints([[[0]] * 2]), "extra_k_cache": torch.zeros(3, 2, 1, 656).byte()},
     {"k_cache": torch.zeros(3, 64, 1, 352, dtype=torch.uint8)},
     {"extra_k_cache": torch.zeros(3, 2, 1, 584).byte(), "extra_indices_in_kvcache": ints([[[0]] * 2] * 2)},
 )
@@ -249,16 +305,35 @@ def test_what_a_sparse_call_cannot_honour_is_named_and_nothing_is_written(change
     assert_refused(sparse(), next(iter(change)), **change)
 
 
-def test_a_width_of_512_is_refused():
-    problem = sparse()
-    assert_refused(replace(problem, q=problem.q[..., :512]), "q has shape .* 576")
+@pytest.mark.parametrize("name", ["k_cache", "extra_k_cache"])
+@pytest.mark.parametrize(
+    ("cache", "reason"),
+    [
+        (torch.zeros(3, 2, 1, 528).byte(), "V4.1"),
+        (torch.zeros(3, 2, 1, 288).byte(), "V4.1"),
+        (torch.zeros(3, 2, 1, 656).byte(), "656 bytes"),
+        (torch.zeros(3, 2, 1, 584, dtype=FNUZ), "e4m3fnuz"),
+        (torch.zeros(3, 2, 1, 600).byte()[..., :584], "stride"),
+    ],
+)
+def test_a_token_that_is_not_deepseek_v4s_is_named(name, cache, reason):
+    problem = sparse(0, "fp8_v4")
+    assert_refused(problem, rf"\b{name}.*{reason}", **beside(problem) | {name: cache})
 
 
-def test_on_gfx942_bytes_are_refused_unless_their_dtype_says_e4m3fn(monkeypatch):
-    monkeypatch.setattr(flash_mla_interface, "native_fp8", lambda: torch.float8_e4m3fnuz)
+def test_another_width_is_refused():
     problem = sparse()
-    assert_refused(problem, "k_cache .* e4m3fnuz")
-    assert_solves(problem, mla(flash_mla, problem, k_cache=problem.cache.data[:, :, None].view(FP8))[0])
+    assert_refused(replace(problem, q=problem.q[..., :320]), "q has shape .* 576 or 512")
+
+
+@pytest.mark.parametrize(
+    ("native", "format", "dtype"),
+    [(FP8, "fp8_block_fnuz", FNUZ), (FNUZ, "fp8_block_fnuz", torch.uint8), (FNUZ, "fp8_block", FP8)],
+)
+def test_codes_are_what_their_dtype_says_and_bytes_are_the_cards(device, monkeypatch, native, format, dtype):
+    monkeypatch.setattr(_sparse, "native_fp8", lambda: native)
+    placed = device.put(problem := sparse(0, format))
+    assert_solves(problem, mla(flash_mla, placed, k_cache=placed.cache.data[:, :, None].view(dtype))[0])
 
 
 @pytest.mark.parametrize("case", ["dense", "causal", "fp16", "kv_heads", "sparse", "sinks"])
@@ -276,6 +351,14 @@ def test_we_agree_with_flash_mla(device, case):
         "sinks": {"attn_sink": torch.randn(64, device=device.device) + 4},
     }.get(case, {})
     assert_agree(mla(flash_mla, problem, **options), mla(module, problem, **options))
+
+
+def test_we_agree_with_flash_mla_on_deepseek_v4(device):
+    module = original("FlashMLA")
+    main, extra = (sparse(seed, "fp8_v4", (128, 0, 70), heads=64, device=device.device) for seed in (0, 1))
+    options = {"attn_sink": torch.randn(64) + 4, "topk_length": ints([100, 0, 128])}
+    options = device.put(options | {"extra_topk_length": ints([128, 5, 30])}) | beside(extra)
+    assert_agree(mla(flash_mla, main, **options), mla(module, main, **options))
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8"])

@@ -152,6 +152,16 @@ def test_an_fp8_query_gives_bf16(device, q_scale, rotary, ratio):
     assert_solves(replace(problem, q=q), out, lse * math.log(2))
 
 
+@pytest.mark.parametrize(
+    ("format", "latent", "rotary"), [("bf16", 256, 32), ("fp8", 128, 64), ("fp16", 256, 0)]
+)
+def test_other_widths(device, format, latent, rotary):
+    placed = device.put(problem := tabled(format, latent=latent, rotary=rotary))
+    wrapper = current(flashinfer, placed, head_dim_ckv=latent, head_dim_kpe=rotary)
+    scales = SCALES if format == "fp8" else {}
+    assert_solves(problem, wrapper.run(query=placed.q, kv_cache=placed.cache.data, **scales))
+
+
 def test_a_sink_is_one_more_token_of_value_zero_and_counts_in_the_lse(device):
     problem, sinks = tabled(), torch.randn(16) + 3
     sinks[0] = -torch.inf
@@ -219,8 +229,8 @@ def refusals(*changes):
 
 
 @refusals(
-    {"head_dim_ckv": 256},
-    {"head_dim_kpe": 32},
+    {"head_dim_ckv": 384},
+    {"head_dim_kpe": 16},
     {"page_size": 0},
     {"causal": None},
     {"q_data_type": torch.float32},

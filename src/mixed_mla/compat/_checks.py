@@ -67,10 +67,11 @@ def native_fp8() -> torch.dtype:
     return torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
 
 
-def refuse_fnuz_bytes(name: str, tensor: Tensor, native: torch.dtype) -> None:
-    """Before a tensor is taken for fp8_block, whose codes are e4m3fn."""
-    if tensor.dtype in BYTES and native == torch.float8_e4m3fnuz:
-        raise NotImplementedError(
-            f"{name} holds bytes, which on gfx942 are e4m3fnuz codes. mixed-mla reads {BLOCK_TOKEN}-byte "
-            "tokens as e4m3fn only, and would double these. Use a 16-bit cache, or an fp8 one with one scale."
-        )
+def holds_fnuz(tensor: Tensor, native: torch.dtype) -> bool:
+    """Whether the codes in a tensor of tokens are e4m3fnuz. Where its dtype does not say, `native` does."""
+    return (native if tensor.dtype in BYTES else tensor.dtype) == torch.float8_e4m3fnuz
+
+
+def block_format(tensor: Tensor, native: torch.dtype) -> str:
+    """Of tokens that have a float32 scale for each 128 codes."""
+    return "fp8_block_fnuz" if holds_fnuz(tensor, native) else "fp8_block"

@@ -3,14 +3,28 @@
 from torch import Tensor
 
 from ... import KVCache, PageList, decode
-from ...formats import LATENT, WIDTH
-from .._checks import BLOCK_TOKEN, BYTES, FP8, HALVES, expect, fp8_scale, refuse, refuse_fnuz_bytes
+from ...data.facts import either
+from ...formats import ALL_WIDTHS, Widths
+from .._checks import BLOCK_TOKEN, BYTES, FP8, HALVES, block_format, expect, fp8_scale, refuse
 from . import _plans, dtypes
 
 __all__ = ["mla_decode_fwd"]
 
 
-def _cache(kv_buffer: Tensor, page_size: int, kv_scale: Tensor | None) -> KVCache:
+def _widths(q: Tensor, o: Tensor, packed: bool) -> Widths:
+    """As in aiter, `o` says how many of a token's values are latent."""
+    width = expect("q", q, ("queries", "heads", "width")).shape[2]
+    latent = expect("o", o, (*q.shape[:2], "latent")).shape[2]
+    held = [Widths()] if packed else ALL_WIDTHS
+    if (widths := Widths(latent, width - latent)) not in held:
+        raise ValueError(
+            f"q has {width} values a head, and o has {latent}; expected latent + rotary values of "
+            f"{either([f'{x.latent} + {x.rotary}' for x in held])} in q, and the latent ones in o."
+        )
+    return widths
+
+
+def _cache(kv_buffer: Tensor, page_size: int, kv_scale: Tensor | None, widths: Widths) -> KVCache:
     packed = kv_buffer.dtype in BYTES
     if packed and page_size != 1:
         raise NotImplementedError(
@@ -18,13 +32,13 @@ def _cache(kv_buffer: Tensor, page_size: int, kv_scale: Tensor | None) -> KVCach
             "values, all scales, all rotary parts), and no mixed-mla kernel reads that order. "
             "Use a 16-bit cache, or an fp8 one with one scale."
         )
-    refuse_fnuz_bytes("kv_buffer", kv_buffer, dtypes.fp8)
-    shape = "pages", "page_size", 1, BLOCK_TOKEN if packed else WIDTH
+    shape = "pages", "page_size", 1, BLOCK_TOKEN if packed else widths.total
     expect("kv_buffer", kv_buffer, shape, HALVES + FP8 + BYTES)
     if kv_buffer.shape[1] != page_size:
         raise ValueError(f"page_size is {page_size}, but kv_buffer has pages of {kv_buffer.shape[1]}.")
     scale = fp8_scale("kv_scale", kv_scale, "kv_buffer", kv_buffer)
-    return KVCache(kv_buffer[:, :, 0], "fp8_block" if packed else None, scales=scale)
+    format = block_format(kv_buffer, dtypes.fp8) if packed else None
+    return KVCache(kv_buffer[:, :, 0], format, scales=scale, latent=widths.latent)
 
 
 def mla_decode_fwd(
@@ -73,14 +87,13 @@ def mla_decode_fwd(
     )
     if work_meta_data is not None:
         _plans.check(work_meta_data, causal, max_seqlen_q)
-    expect("q", q, ("queries", "heads", WIDTH))
-    expect("o", o, (*q.shape[:2], LATENT))
+    widths = _widths(q, o, kv_buffer.dtype in BYTES)
     q_scale = fp8_scale("q_scale", q_scale, "q", q)
-    cache = _cache(kv_buffer, page_size, kv_scale)
+    cache = _cache(kv_buffer, page_size, kv_scale, widths)
     layout = PageList(
         kv_indptr, kv_indices, None if page_size == 1 else kv_last_page_lens.clamp(max=page_size)
     )
-    scale = WIDTH**-0.5 if sm_scale is None else sm_scale
+    scale = widths.total**-0.5 if sm_scale is None else sm_scale
     result = decode(
         q, cache, layout,
         softmax_scale=scale, causal=causal, out=o, return_lse=return_lse, q_indptr=qo_indptr, q_scale=q_scale,

@@ -7,21 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import KVCache, Paged, Sparse, decode, merge
+from ... import KVCache, Paged, decode
 from ...formats import LATENT, WIDTH
-from .._checks import (
-    BLOCK_TOKEN,
-    BYTES,
-    FP8,
-    HALVES,
-    expect,
-    expect_choice,
-    fp8_scale,
-    native_fp8,
-    refuse,
-    refuse_fnuz_bytes,
-)
-from .._sinks import drain
+from .._checks import FP8, HALVES, expect, expect_choice, fp8_scale, refuse
 from ._metadata import (
     FlashMLASchedMeta,
     get_mla_decoding_metadata,
@@ -29,6 +17,8 @@ from ._metadata import (
     get_mla_metadata_dense_fp8,
     unsplit,
 )
+from ._sinks import drain
+from ._sparse import picked
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -40,13 +30,15 @@ __all__ = [
 ]
 
 Attend = Callable[..., Any]  # `decode`, with the options that all its calls share
+MAIN = "k_cache", "indices", "topk_length"
+EXTRA = "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"
 
 
 def _dense(
     attend: Attend, q: Tensor, k_cache: Tensor, descale_k: Tensor | None, layout: Paged, out: Tensor
 ) -> Tensor:
     """Each KV head serves a run of adjacent query heads. Returns the LSE."""
-    expect("k_cache", k_cache, ("pages", "page_size", "kv_heads", WIDTH), HALVES + FP8)
+    expect("k_cache", k_cache, ("pages", "page_size", "kv_heads", q.shape[3]), HALVES + FP8)
     scale = fp8_scale("descale_k", descale_k, "k_cache", k_cache)
     heads, kv_heads = q.shape[2], k_cache.shape[2]
     if kv_heads == 0 or heads % kv_heads:
@@ -56,12 +48,10 @@ def _dense(
     return lses[0] if kv_heads == 1 else torch.cat(lses, 2)
 
 
-def _sparse(name: str, k_cache: Tensor, indices: Tensor, lengths: Tensor | None) -> tuple[KVCache, Sparse]:
-    """An index past the cache is no token, like -1."""
-    expect(name, k_cache, ("pages", "page_size", 1, BLOCK_TOKEN), (*BYTES, torch.float8_e4m3fn))
-    refuse_fnuz_bytes(name, k_cache, native_fp8())
-    layout = Sparse(indices.where(indices < k_cache.shape[0] * k_cache.shape[1], -1), lengths)
-    return KVCache(k_cache[:, :, 0], "fp8_block"), layout
+def _as_flash_mla(lse: Tensor) -> Tensor:
+    """`[batch, heads, q_len]` with +inf for an empty row, in one launch."""
+    lse = lse.transpose(1, 2)
+    return torch.nan_to_num(lse, torch.nan, torch.inf, torch.inf, out=lse.new_empty(lse.shape))
 
 
 def flash_mla_with_kvcache(
@@ -94,9 +84,11 @@ def flash_mla_with_kvcache(
     `use_legacy` picks among the original's kernels, which agree on all that is served here.
     """
     invariant = unsplit(tile_scheduler_metadata, num_splits) or enable_batch_invariant
-    expect("q", q, ("batch", "q_len", "heads", WIDTH), HALVES + FP8)
+    expect("q", q, ("batch", "q_len", "heads", "width"), HALVES + FP8)
+    if (width := q.shape[3]) not in (WIDTH, LATENT):
+        raise ValueError(f"q has shape {tuple(q.shape)}; expected a last axis of {WIDTH} or {LATENT}.")
     expect("k_cache", k_cache, ("pages", "page_size", "kv_heads", "width"))
-    refuse(head_dim_v=head_dim_v != LATENT, kv_format=kv_format not in (None, "V32"))
+    refuse(head_dim_v=head_dim_v != LATENT)
     if isinstance(is_fp8_kvcache, Tensor):
         raise TypeError("is_fp8_kvcache is a tensor; expected a bool. Pass descale_q and descale_k by name.")
     if is_fp8_kvcache and k_cache.dtype in HALVES:
@@ -114,7 +106,7 @@ def flash_mla_with_kvcache(
     out = q.new_empty(shape, dtype=dtype) if out is None else expect("out", out, shape, [dtype], q.device)
     attend: Attend = partial(
         decode,
-        softmax_scale=WIDTH**-0.5 if softmax_scale is None else softmax_scale,
+        softmax_scale=width**-0.5 if softmax_scale is None else softmax_scale,
         causal=causal,
         return_lse=True,
         q_scale=fp8_scale("descale_q", descale_q, "q", q),
@@ -130,16 +122,14 @@ def flash_mla_with_kvcache(
     else:
         refuse(causal=causal)
         expect_choice("With indices, is_fp8_kvcache", is_fp8_kvcache, True, None)
-        main = _sparse("k_cache", k_cache, indices, topk_length)
-        if extra_k_cache is None or extra_indices_in_kvcache is None:
-            _, lse = attend(q, *main, out=out)
-        else:
-            extra = _sparse("extra_k_cache", extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
-            merged, lse = merge(*zip(attend(q, *main), attend(q, *extra), strict=True))
-            out.copy_(merged)
-    if attn_sink is not None:  # FlashMLA's LSE leaves it out
-        drain(out, lse, attn_sink)
-    return out, lse.nan_to_num_(torch.nan, torch.inf, torch.inf).transpose(1, 2).contiguous()
+        main, extra = picked(MAIN, k_cache, indices, topk_length, q, kv_format), None
+        if extra_k_cache is not None and extra_indices_in_kvcache is not None:
+            extra = picked(EXTRA, extra_k_cache, extra_indices_in_kvcache, extra_topk_length, q, kv_format)
+        _, lse = attend(q, *main, out=out, extra=extra)
+    lse = _as_flash_mla(lse)
+    if attn_sink is not None:
+        drain(out, lse.transpose(1, 2), attn_sink)
+    return out, lse
 
 
 def flash_mla_with_kvcache_fp8(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import KVCache, Paged, PageList, decode
-from ...formats import LATENT, ROTARY
+from ...formats import Widths
 from .._checks import FP8, expect
 
 Parts = tuple[Tensor, Tensor]  # latent, rotary
@@ -19,7 +19,7 @@ def parts(
     value: object,
     legacy: dict[str, Tensor | None],
     leading: tuple[int | str, int],
-    rotary: int,
+    widths: Widths,
     dtypes: tuple[torch.dtype, ...],
 ) -> Parts:
     """Views of a query or a cache: packed, a pair, or in the two `legacy` arguments.
@@ -32,10 +32,10 @@ def parts(
     value = tuple(legacy.values()) if value is None else value
     match value:
         case (Tensor(), (latent, rest)) | ((latent, rest), Tensor()) | (latent, rest):
-            latent = expect(names[0], latent, (*leading, LATENT), dtypes)
-            return latent, expect(names[1], rest, (*latent.shape[:2], rotary), [latent.dtype])
-    packed = expect(name, value, (*leading, LATENT + rotary), dtypes)
-    return packed[..., :LATENT], packed[..., LATENT:]
+            latent = expect(names[0], latent, (*leading, widths.latent), dtypes)
+            return latent, expect(names[1], rest, (*latent.shape[:2], widths.rotary), [latent.dtype])
+    packed = expect(name, value, (*leading, widths.total), dtypes)
+    return packed[..., : widths.latent], packed[..., widths.latent :]
 
 
 def _scale(name: str, value: Scalar, of: str, tensor: Tensor) -> float:
@@ -58,7 +58,7 @@ class Plan:
     q_indptr: Tensor
     layout: Paged | PageList
     heads: int
-    rotary: int
+    widths: Widths
     page_size: int
     causal: bool
     softmax_scale: float
@@ -74,6 +74,7 @@ class Plan:
         q_scale: Scalar,
         ckv_scale: Scalar,
         kpe_scale: Scalar,
+        sinks: Tensor | None,
         out: Tensor | None,
         return_lse: bool,
     ) -> tuple[Tensor, Tensor | None]:
@@ -84,9 +85,7 @@ class Plan:
         softmax_scale = self.softmax_scale * _scale("q_scale", q_scale, "query", q_nope)
         scale = _scale("ckv_scale", ckv_scale, "cache", latent)
         ratio = _scale("kpe_scale", kpe_scale, "cache", rotary) / scale
-        if not self.rotary:  # any of the token's own values will do, against zeros
-            q_pe, rotary = q_nope.new_zeros(*q_nope.shape[:2], ROTARY), latent[..., :ROTARY]
-        elif ratio != 1:
+        if self.widths.rotary and ratio != 1:
             if q_nope.dtype in FP8:  # bf16 holds each of its values
                 q_nope, q_pe = q_nope.bfloat16(), q_pe.bfloat16()
             q_pe = q_pe * ratio
@@ -94,9 +93,11 @@ class Plan:
         def on_device(number: float, tensor: Tensor) -> Tensor | None:
             return tensor.new_full((1,), number, dtype=torch.float32) if tensor.dtype in FP8 else None
 
+        query, rope = ((q_nope, q_pe), rotary) if self.widths.rotary else (q_nope, None)
+        cache = KVCache(latent, scales=on_device(scale, latent), rope=rope, latent=self.widths.latent)
         result = decode(
-            (q_nope, q_pe), KVCache(latent, scales=on_device(scale, latent), rope=rotary), self.layout,
+            query, cache, self.layout,
             softmax_scale=softmax_scale, causal=self.causal, out=out, return_lse=return_lse,
-            q_indptr=self.q_indptr, q_scale=on_device(1.0, q_nope),
+            q_indptr=self.q_indptr, q_scale=on_device(1.0, q_nope), sinks=sinks,
         )  # fmt: skip
         return (result, None) if isinstance(result, Tensor) else result

@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ...formats import LATENT, ROTARY
+from ...formats import Widths
+from ...formats.description import LATENTS, ROTARIES
 from .._checks import FP8, HALVES, expect, expect_choice, refuse
-from .._sinks import drain
 from ._metadata import MLAPlanMetadata, Placement
 from ._plan import Plan, Scalar, parts
 
@@ -90,8 +90,8 @@ class BatchMLAPagedAttentionWrapper:
         )
         result_dtype = torch.bfloat16 if q_data_type in FP8 else q_data_type
         refuse(
-            head_dim_ckv=head_dim_ckv != LATENT,
-            head_dim_kpe=head_dim_kpe not in (0, ROTARY),
+            head_dim_ckv=head_dim_ckv not in LATENTS,
+            head_dim_kpe=head_dim_kpe not in ROTARIES,
             page_size=page_size < 1,
             q_data_type=q_data_type not in HALVES + FP8,
             kv_data_type=kv_data_type not in (q_data_type, *FP8),
@@ -110,8 +110,9 @@ class BatchMLAPagedAttentionWrapper:
         elif any(value is not None for value in (*flat, max_q_len)):
             raise ValueError("plan takes either metadata, or its fields as arguments.")
         declared = None if qo_indptr is not None and lse_mode == "none" else lse_mode  # the old form has none
+        widths = Widths(int(head_dim_ckv), int(head_dim_kpe))
         self._plan = Plan(
-            *self._placement.place(metadata, page_size), num_heads, head_dim_kpe, page_size, causal, sm_scale,
+            *self._placement.place(metadata, page_size), num_heads, widths, page_size, causal, sm_scale,
             tuple(dict.fromkeys([q_data_type, result_dtype])), kv_data_type, declared, use_sinks,
         )  # fmt: skip
 
@@ -158,8 +159,8 @@ class BatchMLAPagedAttentionWrapper:
             {"q_nope": q_nope, "q_pe": q_pe},
             {"ckv_cache": ckv_cache, "kpe_cache": kpe_cache},
         )
-        q = parts("query", query, legacy_q, ("queries", plan.heads), plan.rotary, plan.q_dtypes)
-        kv = parts("kv_cache", kv_cache, legacy_kv, ("pages", plan.page_size), plan.rotary, (plan.kv_dtype,))
+        q = parts("query", query, legacy_q, ("queries", plan.heads), plan.widths, plan.q_dtypes)
+        kv = parts("kv_cache", kv_cache, legacy_kv, ("pages", plan.page_size), plan.widths, (plan.kv_dtype,))
         wants_lse = bool(return_lse) or lse is not None
         mode = "basee" if return_lse_base_on_e else "base2" if wants_lse else "none"
         if plan.lse_mode not in (None, mode):
@@ -170,17 +171,12 @@ class BatchMLAPagedAttentionWrapper:
         if plan.use_sinks != (sinks is not None):
             raise ValueError("sinks go with a plan that has use_sinks=True, always and only.")
         if sinks is not None:
-            expect("sinks", sinks, (plan.heads,), [torch.float32], q[0].device)
+            sinks = expect("sinks", sinks, (plan.heads,), [torch.float32], q[0].device).detach().contiguous()
         if lse is not None:
             expect("lse", lse, q[0].shape[:2], [torch.float32], q[0].device)
 
-        out, natural = plan.attend(q, kv, q_scale, ckv_scale, kpe_scale, out, wants_lse or plan.use_sinks)
+        out, natural = plan.attend(q, kv, q_scale, ckv_scale, kpe_scale, sinks, out, wants_lse)
         if natural is None:
             return out
-        if sinks is not None:
-            drain(out, natural, sinks)
-            if not wants_lse:
-                return out
-            natural = natural.logaddexp(sinks)
         lse = torch.mul(natural, 1 if return_lse_base_on_e else math.log2(math.e), out=lse)
         return (out, lse) if return_lse else out
