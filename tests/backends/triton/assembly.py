@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import triton
 
-from mixed_mla.backends.triton import SERVES, jit, plan
+from mixed_mla.backends.triton import jit, plan
 from mixed_mla.backends.triton.elements import BF16, FP16
 from mixed_mla.backends.triton.formats import TRAITS
 from mixed_mla.backends.triton.shapes import Shape
+from mixed_mla.formats import FORMATS
 
 NOTABLE = re.compile(
     r"v_mfma|v_cvt_\w*fp[48]|(buffer|global)_load|scratch_|ds_|s_barrier|HMMA|BAR|LD[GSL]|ST[SL]"
@@ -28,11 +29,12 @@ class Summary(NamedTuple):
     loop: Counter  # the opcodes that a warp runs for a tile
 
 
-def shape_for(arch, format, query=None, **others):
+def shape_for(arch, format, query=None, widths=None, **others):
     """`query` names the format whose element q has. By default that is the result's."""
     result = FP16 if "fp16" in (format, query) else BF16
     element = TRAITS[query].element if query else result
-    return Shape(arch, TRAITS[format], *SERVES.widths[0], query=element, result=result, **others)
+    widths = widths or FORMATS[format].widths
+    return Shape(arch, TRAITS[format], *widths, query=element, result=result, **others)
 
 
 def _amd(compiled):
@@ -73,8 +75,8 @@ def report(shape):
     registers, shared_bytes, loop = summarise(shape)
     per_token = loop.total() * shape.tiling.warps / shape.tokens
     print(
-        f"{shape.arch} {shape.format.name} {shape.mode}: {per_token:.0f} warp instructions a token, "
-        f"{registers} registers, {shared_bytes / 1024:.0f} KB shared\n ",
+        f"{shape.arch} {shape.format.name} {shape.latent} + {shape.rotary} {shape.mode}: "
+        f"{per_token:.0f} warp instructions a token, {registers} registers, {shared_bytes / 1024:.0f} KB shared\n ",
         *(f"{opcode}:{count}" for opcode, count in loop.most_common() if NOTABLE.match(opcode)),
         flush=True,
     )

@@ -85,6 +85,19 @@ class Sizes(NamedTuple):
     invariant: tl.int32 = 0
 
 
+class Options(NamedTuple):
+    """What a kernel reads only if it was compiled for it."""
+
+    sinks: tl.int64 = 0
+    mask: tl.int64 = 0
+    mask_entry: tl.int64 = 0  # with the next two, its strides
+    mask_query: tl.int64 = 0
+    mask_token: tl.int64 = 0
+
+
+NO_OPTIONS = Options()
+
+
 @triton.jit
 def pointer(address: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr = False) -> tl.tensor:
     """To one address or a vector of them. An aligned one is a multiple of 16."""

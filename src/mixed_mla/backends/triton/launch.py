@@ -14,7 +14,7 @@ from .. import contract
 from ..contract import Call, Launch, Spec, Transfer, address, cache_addresses
 from ..streams import on_thread_stream, thread_zeros
 from . import jit, merging, plan, quantize
-from .arguments import IndexStrides, RowStrides, Sizes, SlotStrides, divisor
+from .arguments import NO_OPTIONS, IndexStrides, Options, RowStrides, Sizes, SlotStrides, divisor
 from .elements import BF16, E4M3, E4M3_FNUZ, FP16, FP32
 from .formats import TRAITS
 from .shapes import ROWS, Shape
@@ -41,6 +41,8 @@ def shape_of(spec: Spec) -> Shape:
         mode=mode,
         wide=spec.index_dtype == torch.int64,
         aligned=not spec.unaligned,
+        sinks="sinks" in spec.options,
+        masked="mask" in spec.options,
     )
     runs = pool.page_size % shape.tokens == 0 if mode == "pages" else mode == "contiguous" and pool.unbroken
     near = all(pool.strides(facts)[1] < LONGEST_STEP.value for facts in pool.token_tensors)
@@ -116,15 +118,23 @@ class Launcher:
             )
             return plan.launcher(self.shape, whole, self.spec.device)
 
-        return partial(self._launch, over, plan.scratch_bytes(self.shape, own))
+        return partial(self._launch, over, plan.scratch_bytes(self.shape, own), sizes.mask)
 
-    def _launch(self, over: Callable[[Addressing], jit.Launch], scratch_bytes: int, call: Call) -> None:
+    def _launch(
+        self,
+        over: Callable[[Addressing], jit.Launch],
+        scratch_bytes: int,
+        mask_strides: tuple[int, ...],
+        call: Call,
+    ) -> None:
         device, q, run = self.spec.device, call.q.data_ptr(), over(call.layout._addressing)
         indptr, indices, lengths = map(address, call.layout.tensors)
         data, rope, scales = cache_addresses(call.cache)
+        plain = call.sinks is None and call.mask is None
         run(
             call.softmax_scale,
             scratch=thread_zeros(device, scratch_bytes) if on_thread_stream(device) else 0,
+            options=NO_OPTIONS if plain else Options(address(call.sinks), address(call.mask), *mask_strides),
             indptr=indptr,
             indices=indices,
             lengths=lengths,
@@ -144,7 +154,7 @@ def build_transfer(name: str, pool: Pool, dtype: torch.dtype) -> Transfer:
     encoding, size = quantize.encoding_of(pool.format, ELEMENT_OF[dtype].cell), dtype.itemsize
     kernel = jit.load(getattr(quantize, name), encoding, pool.data.device, **quantize.OPTIONS)
     data_strides, rope_strides, scale_strides = _slot_strides(pool)
-    page_size, rotary_offset = divisor(pool.page_size), pool.widths.latent * size
+    page_size, rotary_offset = divisor(pool.page_size), pool.format.parts.latent * size
 
     def transfer(cache: KVCache, latent: Tensor, rotary: Tensor | None, slots: Tensor | None) -> None:
         rotary, offset = (latent, rotary_offset) if rotary is None else (rotary, 0)

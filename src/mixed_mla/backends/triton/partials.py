@@ -62,6 +62,7 @@ def finish(
         store_lse(t, s, split, row, lse, real)
     else:
         if not C.result.full_range:  # a part of the tokens may overflow it where the whole does not
+            tl.static_assert(not C.format.tail)
             top = tl.zeros_like(sums[0][0])
             for i in tl.static_range(C.groups * C.decoder.planes):
                 top = tl.maximum(top, tl.abs(sums[i // C.decoder.planes][i % C.decoder.planes]))
@@ -73,7 +74,7 @@ def finish(
             tl.store(pointer(partial + split_at(C.latent), tl.int32) + field, split[field])
 
     addresses = tl.where(alone, t.out + row_offset(s, s.out, split, row), partial + row * (C.latent * 2))
-    for group in tl.static_range(C.groups):
+    for group in tl.static_range(len(sums)):
         values = interleave([(plane * factor[:, None]).to(C.result.cell) for plane in sums[group]])
         store_rows(addresses, group * C.group_width, values, real, C)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .arguments import Sizes, Tensors, divisor
+from .arguments import NO_OPTIONS, Options, Sizes, Tensors, divisor
 from .attend import attend
 from .jit import Launch, describe, load
 from .partials import COMBINERS, combine, partial_bytes
@@ -51,16 +51,18 @@ def scratch_bytes(shape: Shape, sizes: Sizes) -> int:
 
 
 def launcher(shape: Shape, sizes: Sizes, device: torch.device) -> Launch:
-    """`launch(softmax_scale, **addresses)`, with the names of `Tensors`. Scratch memory is optional."""
-    start, finish = (load(function, shape, device, **options) for function, options in kernels(shape))
+    """The launch takes addresses by the names of `Tensors`. Scratch memory is optional."""
+    start, finish = (load(function, shape, device, **flags) for function, flags in kernels(shape))
     programs, size = programs_of(sizes), scratch_bytes(shape, sizes)
 
-    def launch(softmax_scale: float, scratch: int = 0, **addresses: int) -> None:
+    def launch(
+        softmax_scale: float, scratch: int = 0, options: Options = NO_OPTIONS, **addresses: int
+    ) -> None:
         if not scratch:
             buffer = torch.empty(size, dtype=torch.uint8, device=device)
             scratch = buffer.data_ptr()
         tensors = Tensors(**addresses, scratch=scratch)
-        start((programs, 1, 1), tensors, sizes, softmax_scale)
+        start((programs, 1, 1), tensors, sizes, softmax_scale, options)
         if not sizes.invariant:
             finish((programs, COMBINERS.value, 1), tensors, sizes)
 

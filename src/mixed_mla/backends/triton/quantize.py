@@ -50,18 +50,23 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Part:
-    """A token's latent values, or its rotary ones."""
+    """A token's latent values, or its rotary ones, as they are stored."""
 
     width: int
     element: Element
     one_scale: bool = False
     blocks: Blocks | None = None
 
+    @property
+    def padded(self) -> int:
+        """In registers, where every width is a power of two."""
+        return 1 << (self.width - 1).bit_length()
+
 
 @dataclass(frozen=True)
 class Encoding:
     latent: Part
-    rotary: Part
+    rotary: Part | None
     dtype: tl.dtype  # of the unencoded values
 
 
@@ -84,11 +89,11 @@ def _coded_part(format: description.Format, first: int, width: int) -> Part:
 
 
 def encoding_of(format: description.Format, dtype: tl.dtype) -> Encoding:
-    latent, rotary = format.widths
+    latent, rotary = format.parts
     last = (
         Part(rotary, ELEMENTS[format.rotary.name]) if format.rotary else _coded_part(format, latent, rotary)
     )
-    return Encoding(_coded_part(format, 0, latent), last, dtype)
+    return Encoding(_coded_part(format, 0, latent), last if rotary else None, dtype)
 
 
 @triton.jit
@@ -105,24 +110,30 @@ def row_of(a: Transfer, address: tl.tensor, strides: SlotStrides, slot: tl.tenso
 
 
 @triton.jit
-def cells(
-    address: tl.tensor, TYPE: tl.constexpr, COUNT: tl.constexpr, ALIGNED: tl.constexpr = True
+def load_cells(
+    row: tl.tensor, TYPE: tl.constexpr, VALUES: tl.constexpr, ALIGNED: tl.constexpr, P: tl.constexpr
 ) -> tl.tensor:
-    return pointer(address, TYPE, ALIGNED) + tl.arange(0, COUNT)[None, :]
+    """A cell for each so many VALUES of the part, and zeros for its padding."""
+    columns = tl.arange(0, P.padded // VALUES)[None, :]
+    cells = pointer(row, TYPE, ALIGNED) + columns
+    return tl.load(cells, columns < P.width // VALUES, 0.0) if P.width < P.padded else tl.load(cells)
 
 
 @triton.jit
-def code_cells(row: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    return cells(row, P.element.cell, P.width * P.element.bits // P.element.cell.primitive_bitwidth)
+def store_cells(row: tl.tensor, x: tl.tensor, ALIGNED: tl.constexpr, P: tl.constexpr) -> None:
+    """All but the part's padding."""
+    columns = tl.arange(0, x.shape[1])[None, :]
+    real = columns < x.shape[1] * P.width // P.padded if P.width < P.padded else None
+    tl.store(pointer(row, x.dtype, ALIGNED) + columns, x, real)
 
 
 @triton.jit
-def scale_cells(a: Transfer, slot: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def scale_row(a: Transfer, slot: tl.tensor, P: tl.constexpr) -> tl.tensor:
     if P.blocks.apart:
         row = row_of(a, a.scales, a.scale_strides, slot)
     else:
         row = row_of(a, a.data, a.data_strides, slot)
-    return cells(row + P.blocks.start, P.blocks.scale.cell, P.width // P.blocks.size, False)
+    return row + P.blocks.start
 
 
 @triton.jit
@@ -141,39 +152,46 @@ def store_part(a: Transfer, slot: tl.tensor, row: tl.tensor, x: tl.tensor, P: tl
         x = tl.div_rn(x, tl.load(pointer(a.scales, tl.float32)))
     if P.blocks is not None:
         scales, reciprocals = block_scales(x, P.blocks)
-        tl.store(scale_cells(a, slot, P), P.blocks.scale.encode(scales).to(P.blocks.scale.cell))
+        store_cells(scale_row(a, slot, P), P.blocks.scale.encode(scales).to(P.blocks.scale.cell), False, P)
         x *= spread(reciprocals, P.blocks.size)
-    tl.store(code_cells(row, P), P.element.encode(x).to(P.element.cell))
+    store_cells(row, P.element.encode(x).to(P.element.cell), True, P)
 
 
 @triton.jit
 def load_part(a: Transfer, slot: tl.tensor, row: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    x = P.element.decode(tl.load(code_cells(row, P)))
+    PACKED: tl.constexpr = P.element.cell.primitive_bitwidth // P.element.bits
+    x = P.element.decode(load_cells(row, P.element.cell, PACKED, True, P))
     if P.one_scale:
         x *= tl.load(pointer(a.scales, tl.float32))
     if P.blocks is not None:
-        x *= spread(P.blocks.scale.decode(tl.load(scale_cells(a, slot, P))), P.blocks.size)
+        scales = load_cells(scale_row(a, slot, P), P.blocks.scale.cell, P.blocks.size, False, P)
+        x *= spread(P.blocks.scale.decode(scales), P.blocks.size)
     return x
 
 
 @triton.jit
 def append(a: Transfer, C: tl.constexpr) -> None:
     token, slot = tl.program_id(0).to(tl.int64), slot_of(a)
-    latent = tl.load(cells(a.latent + token * a.latent_stride, C.dtype, C.latent.width, False))
-    rotary = tl.load(cells(a.rotary + token * a.rotary_stride, C.dtype, C.rotary.width, False))
+    latent = load_cells(a.latent + token * a.latent_stride, C.dtype, 1, False, C.latent)
+    if C.rotary is not None:
+        rotary = load_cells(a.rotary + token * a.rotary_stride, C.dtype, 1, False, C.rotary)
     if (slot >= 0) & (slot < a.slot_count):
         store_part(a, slot, row_of(a, a.data, a.data_strides, slot), latent.to(tl.float32), C.latent)
-        store_part(a, slot, row_of(a, a.rope, a.rope_strides, slot), rotary.to(tl.float32), C.rotary)
+        if C.rotary is not None:
+            store_part(a, slot, row_of(a, a.rope, a.rope_strides, slot), rotary.to(tl.float32), C.rotary)
 
 
 @triton.jit
 def gather(a: Transfer, C: tl.constexpr) -> None:
     token, slot = tl.program_id(0).to(tl.int64), slot_of(a)
     nothing = tl.where(slot == -1, 0.0, float("nan"))
-    latent = tl.broadcast_to(nothing, (1, C.latent.width))
-    rotary = tl.broadcast_to(nothing, (1, C.rotary.width))
+    latent = tl.broadcast_to(nothing, (1, C.latent.padded))
+    if C.rotary is not None:
+        rotary = tl.broadcast_to(nothing, (1, C.rotary.padded))
     if (slot >= 0) & (slot < a.slot_count):
         latent = load_part(a, slot, row_of(a, a.data, a.data_strides, slot), C.latent)
-        rotary = load_part(a, slot, row_of(a, a.rope, a.rope_strides, slot), C.rotary)
-    tl.store(cells(a.latent + token * a.latent_stride, C.dtype, C.latent.width), latent.to(C.dtype))
-    tl.store(cells(a.rotary + token * a.rotary_stride, C.dtype, C.rotary.width), rotary.to(C.dtype))
+        if C.rotary is not None:
+            rotary = load_part(a, slot, row_of(a, a.rope, a.rope_strides, slot), C.rotary)
+    store_cells(a.latent + token * a.latent_stride, latent.to(C.dtype), True, C.latent)
+    if C.rotary is not None:
+        store_cells(a.rotary + token * a.rotary_stride, rotary.to(C.dtype), True, C.rotary)

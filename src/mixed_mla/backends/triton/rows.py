@@ -11,6 +11,7 @@ from .planes import deinterleave
 from .shapes import ROWS
 
 LN_2 = tl.constexpr(0.6931471805599453)
+LOG2_E = tl.constexpr(1.4426950408889634)
 RUN = tl.constexpr(64)  # neighbouring columns that `cells_of` keeps together
 
 
@@ -27,7 +28,7 @@ class Split(NamedTuple):
 
 class Query(NamedTuple):
     latent: Any  # the planes of each group of columns
-    rotary: Any  # planes
+    rotary: Any  # planes: those of the tail, if the format has one
 
 
 @triton.jit
@@ -52,14 +53,14 @@ def store_lse(
 @triton.jit
 def cells_of(rows: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """`[ROWS, COLUMNS / RUN, RUN]`. Triton then gives a thread one row, and so one address to work out."""
-    tl.static_assert(COLUMNS >= RUN)
-    columns = RUN * tl.arange(0, COLUMNS // RUN)[None, :, None] + tl.arange(0, RUN)[None, None, :]
+    STEP: tl.constexpr = min(RUN, COLUMNS)
+    columns = STEP * tl.arange(0, COLUMNS // STEP)[None, :, None] + tl.arange(0, STEP)[None, None, :]
     return rows[:, None, None] + columns
 
 
 @triton.jit
 def flat(cells: tl.tensor) -> tl.tensor:
-    return cells.reshape(ROWS, cells.shape[1] * RUN)
+    return cells.reshape(ROWS, cells.shape[1] * cells.shape[2])
 
 
 @triton.jit
@@ -87,24 +88,36 @@ def as_operands(x: tl.tensor, OPERAND: tl.constexpr, PLANES: tl.constexpr, C: tl
 
 
 @triton.jit
+def largest_of(groups: tl.tuple, rotary: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Each row's largest size, `[ROWS, 1, 1]`."""
+    top = tl.abs(rotary)
+    if top.shape[2] < RUN:
+        top = tl.max(top, 2, keep_dims=True)
+    for group in tl.static_range(C.groups):
+        top = tl.maximum(top, tl.max(tl.abs(groups[group]), 1, keep_dims=True))
+    return tl.max(top, 2, keep_dims=True)
+
+
+@triton.jit
 def load_query(t: Tensors, s: Sizes, split: Split, C: tl.constexpr) -> tl.tuple:
     """The `Query`, and each row's true value over that."""
     row = tl.minimum(tl.arange(0, ROWS), split.rows - 1)
     latent = t.q + row_offset(s, s.q, split, row)
-    rotary = load_rows(t.q_rope + row_offset(s, s.q_rope, split, row), C.rotary, C)
     BYTES: tl.constexpr = C.group_width * C.query.bits // 8
+    if C.format.tail:
+        rotary = load_rows(latent + C.groups * BYTES, C.format.tail, C)
+    elif C.rotary:
+        rotary = load_rows(t.q_rope + row_offset(s, s.q_rope, split, row), C.rotary, C)
+    else:
+        rotary = tl.zeros([ROWS, 1, RUN], tl.float32)  # which no product takes
     groups = [load_rows(latent + group * BYTES, C.group_width, C) for group in C.group_numbers]
     exponent = tl.zeros([ROWS, 1, 1], tl.int32)
     if C.query.full_range and not C.format.operand.full_range:  # bring the row's largest value to 2^14
-        tl.static_assert(C.rotary == RUN)
-        top = tl.abs(rotary)
-        for group in tl.static_range(C.groups):
-            top = tl.maximum(top, tl.max(tl.abs(groups[group]), 1, keep_dims=True))
-        exponent = tl.maximum(exponent_of(tl.max(top, 2, keep_dims=True)) - 14, -100)
+        exponent = tl.maximum(exponent_of(largest_of(groups, rotary, C)) - 14, -100)
     factor = power_of_two(-exponent)
     groups = [as_operands(values * factor, C.format.operand, C.decoder.planes, C) for values in groups]
     if C.format.rotary is None:
-        planes = as_operands(rotary * factor, C.format.operand, C.decoder.planes, C)
+        planes = as_operands(rotary * factor, C.format.operand, C.rotary_planes, C)
     else:
         planes = as_operands(rotary * factor, C.format.rotary, 1, C)
     return Query(groups, planes), power_of_two(exponent).reshape(ROWS)

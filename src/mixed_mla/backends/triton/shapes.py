@@ -9,6 +9,7 @@ from .elements import Element
 from .traits import Decoder, Traits, is_amd, sm_of
 
 ROWS = tl.constexpr(16)  # query rows to a program: the M of the smallest matrix instruction
+LEAST_DEPTH = 16  # columns: its K
 
 
 class Tiling(NamedTuple):
@@ -41,6 +42,8 @@ class Shape:
     runs: bool = True  # whether a tile's tokens lie at even steps in memory
     wide: bool = False  # whether the pages or slots are int64
     aligned: bool = True  # whether the rows of q and out start on multiples of 16 bytes
+    sinks: bool = False
+    masked: bool = False  # whether a mask stands in for the causal triangle
 
     @property
     def amd(self) -> bool:
@@ -72,12 +75,22 @@ class Shape:
 
     @property
     def groups(self) -> int:
-        return self.latent // self.group_width
+        return (self.latent - self.format.tail) // self.group_width
 
     @property
     def group_numbers(self) -> tuple[int, ...]:
         """For comprehensions, which Triton runs over tuples alone."""
         return tuple(range(self.groups))
+
+    @property
+    def part_numbers(self) -> tuple[int, ...]:
+        """Likewise, of the latent part and any rotary one."""
+        return (0, 1) if self.rotary else (0,)
+
+    @property
+    def rotary_planes(self) -> int:
+        """Of coded rotary values. Planes that are too narrow for a product are joined."""
+        return self.decoder.planes if self.rotary >= LEAST_DEPTH * self.decoder.planes else 1
 
     @property
     def headroom(self) -> float:

@@ -3,10 +3,9 @@
 import triton
 import triton.language as tl
 
-from .arguments import Sizes, Tensors, quotient
+from .arguments import Sizes, Tensors
 from .elements import exponent_of
-from .rows import Query, Split
-from .schedule import MAX_LENGTH
+from .rows import Query
 from .shapes import ROWS
 from .tiles import Tile, load_rotary
 from .words import Place
@@ -23,7 +22,7 @@ def add_scores(scores: tl.tensor, query: tl.tuple, keys: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def scores_of(
-    t: Tensors, s: Sizes, query: Query, tile: Tile, place: Place, factors: tl.tensor, C: tl.constexpr
+    t: Tensors, s: Sizes, query: Query, tile: Tile, place: Place, factors: tl.tuple, C: tl.constexpr
 ) -> tl.tuple:
     """The scores, `[ROWS, tokens]`, and under `scaled_products` each token's largest scale.
 
@@ -31,32 +30,19 @@ def scores_of(
     """
     zeros, largest = tl.zeros([ROWS, C.tokens], tl.float32), tl.full([1, C.tokens], LEAST_SCALE, tl.float32)
     if C.format.scaled_products:
-        scores = add_scores(zeros, query.rotary, load_rotary(t, s, place, factors, C))
+        scores = zeros
+        if C.format.tail:
+            scores = add_scores(scores, query.rotary, tile.tail)
+        elif C.rotary:
+            scores = add_scores(scores, query.rotary, load_rotary(t, s, place, factors, C))
         for g in tl.static_range(C.groups):
             scores += add_scores(zeros, query.latent[g], tile.latent[g]) * tile.scales[g]
             largest = tl.maximum(largest, tl.abs(tile.scales[g]))
     else:
         scores = add_scores(zeros, query.latent[0], tile.latent[0])
-        scores = add_scores(scores, query.rotary, load_rotary(t, s, place, factors, C))
+        if C.rotary:
+            scores = add_scores(scores, query.rotary, load_rotary(t, s, place, factors, C))
     return scores, largest
-
-
-@triton.jit
-def hide_unseen(
-    s: Sizes, split: Split, scores: tl.tensor, place: Place,
-    first: tl.tensor, stop: tl.tensor, seen: tl.tensor, C: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The request's first query sees `seen` tokens, and each later one sees one more. A bad id gives NaN."""
-    if not C.runs:
-        scores += tl.where(place.bad, float("nan"), tl.where(place.real, 0.0, float("-inf")))[None, :]
-    # The branch also hides the chain of products from AMD's layout pass, which would have every warp compute
-    # all the scores.
-    if (tl.minimum(seen, stop) - first < C.tokens) | (place.bad if C.runs else False):
-        later = quotient(split.first_row + tl.arange(0, ROWS), s.heads)
-        ends = tl.minimum(seen + tl.minimum(later, MAX_LENGTH - 1), stop) - first
-        scores = tl.where(tl.arange(0, C.tokens)[None, :] < ends[:, None], scores, float("-inf"))
-        scores = tl.where(place.bad if C.runs else place.bad[None, :], float("nan"), scores)
-    return scores
 
 
 @triton.jit
@@ -69,6 +55,15 @@ def update_softmax(
     new_peak = tl.maximum(peak, tl.max(lifted, 1))
     decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
     return new_peak, mass * decay[:, None] + weights, decay, weights * C.headroom
+
+
+@triton.jit
+def no_sums(C: tl.constexpr) -> tl.tuple:
+    """The planes of each group of columns, and then of the tail."""
+    sums = ((tl.zeros([ROWS, C.group_width // C.decoder.planes], tl.float32),) * C.decoder.planes,) * C.groups
+    if C.format.tail:
+        sums += ((tl.zeros([ROWS, C.format.tail], tl.float32),),)
+    return sums
 
 
 @triton.jit
@@ -92,9 +87,11 @@ def add_values(
 @triton.jit
 def accumulate(sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, tile: Tile, C: tl.constexpr) -> tl.tuple:
     if C.format.scaled_products:
-        sums = [
-            add_values(sums[g], decay, weights * tile.scales[g], tile.latent[g], C) for g in C.group_numbers
-        ]
+        updated: tl.tuple = ()
+        for g in tl.static_range(C.groups):
+            updated += (add_values(sums[g], decay, weights * tile.scales[g], tile.latent[g], C),)
     else:
-        sums = (add_values(sums[0], decay, weights, tile.latent[0], C),)
-    return sums
+        updated = (add_values(sums[0], decay, weights, tile.latent[0], C),)
+    if C.format.tail:
+        updated += (add_values(sums[C.groups], decay, weights, tile.tail, C),)
+    return updated

@@ -47,9 +47,11 @@ def carry_over(
     new_peak = tl.maximum(old_peak, peak)
     old, new = tl.exp2(old_peak - new_peak), tl.exp2(peak - new_peak)
     total = tl.load(peaks + ROWS, resumes, 0.0) * old + total * new
-    sums = [carry_planes(kept + g * C.group_width, sums[g], old, new, resumes, C) for g in C.group_numbers]
+    joined: tl.tuple = ()
+    for group in tl.static_range(len(sums)):
+        joined += (carry_planes(kept + group * C.group_width, sums[group], old, new, resumes, C),)
     tl.debug_barrier()
     tl.store(peaks, new_peak)
     tl.store(peaks + ROWS, total)
     tl.debug_barrier()
-    return sums, new_peak, total
+    return joined, new_peak, total

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Sizes, SlotStrides, Tensors, pointer, quotient
-from .planes import deinterleave
+from .planes import deinterleave, interleave
 from .schedule import Request
 from .words import Place, load_words
 
@@ -16,6 +16,7 @@ class Tile(NamedTuple):
 
     latent: Any  # the planes of each group of columns
     scales: Any  # under `scaled_products`, `[1, tokens]` for each group, with the decoder's unit
+    tail: Any  # if the format has one, its one plane
 
 
 @triton.jit
@@ -65,6 +66,16 @@ def place_of(s: Sizes, ids: tl.tensor, first: tl.tensor, stop: tl.tensor, C: tl.
 
 
 @triton.jit
+def factors_of(stored: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """What a tile takes of the scales that went ahead of it."""
+    if C.format.scaled_operands:
+        factors = [C.decoder.factors(scales) for scales in stored]
+    else:
+        factors = [C.format.scale.decode(scales) * C.decoder.unit for scales in stored]
+    return factors
+
+
+@triton.jit
 def load_planes(
     address: tl.tensor, strides: SlotStrides, place: Place, factors: tl.tensor,
     COLUMNS: tl.constexpr, C: tl.constexpr,
@@ -78,21 +89,24 @@ def load_planes(
 
 
 @triton.jit
-def load_tile(t: Tensors, s: Sizes, place: Place, factors: tl.tensor, C: tl.constexpr) -> Tile:
-    WIDTH: tl.constexpr = C.group_width
-    BYTES: tl.constexpr = WIDTH * C.format.element.bits // 8
-    latent = [load_planes(t.data + g * BYTES, s.data, place, factors, WIDTH, C) for g in C.group_numbers]
-    scales: tl.tuple = 0
-    if C.format.scaled_products:
-        blocks = C.format.load_scales(t, s, place, C) * C.decoder.unit
-        scales = [x.T for x in deinterleave(blocks, C.groups)]
-    return Tile(latent, scales)
+def load_rotary(t: Tensors, s: Sizes, place: Place, factors: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """Or the tail, which lies in its place."""
+    if C.format.rotary is None:
+        planes = load_planes(t.rope, s.rope, place, factors[1], C.rotary, C)
+        if C.rotary_planes < C.decoder.planes:
+            planes = (interleave(planes),)
+    else:
+        planes = (load_words(t.rope, s.rope, place, C.rotary + C.format.tail, C.format.rotary.cell, C),)
+    return planes
 
 
 @triton.jit
-def load_rotary(t: Tensors, s: Sizes, place: Place, factors: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    if C.format.rotary is None:
-        planes = load_planes(t.rope, s.rope, place, factors, C.rotary, C)
-    else:
-        planes = (load_words(t.rope, s.rope, place, C.rotary, C.format.rotary.cell, C),)
-    return planes
+def load_tile(t: Tensors, s: Sizes, place: Place, factors: tl.tuple, C: tl.constexpr) -> Tile:
+    WIDTH: tl.constexpr = C.group_width
+    BYTES: tl.constexpr = WIDTH * C.format.element.bits // 8
+    latent = [load_planes(t.data + g * BYTES, s.data, place, factors[0], WIDTH, C) for g in C.group_numbers]
+    scales = factors
+    if C.format.scaled_products and not C.format.scales_ahead:
+        blocks = C.format.load_scales(t, s, place, C) * C.decoder.unit
+        scales = [x.T for x in deinterleave(blocks, C.groups)]
+    return Tile(latent, scales, load_rotary(t, s, place, factors, C) if C.format.tail else 0)

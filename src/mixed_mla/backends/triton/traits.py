@@ -35,18 +35,28 @@ class Traits:
 
     # Where each `block` values share a scale, one of the next two says where that is applied.
     block: int = 0
-    # By the decoder. `load_scales` gives two `[tokens, blocks]`, latent and rotary, as they are stored.
+    # By the decoder. `load_scales` gives a `[tokens, blocks]` for the latent part and one for any rotary
+    # part, as they are stored.
     scaled_operands: bool = False
-    # To each block's own scores and weights. `load_scales` gives the latent ones, float32 `[tokens, blocks]`.
+    # To each block's own scores and weights. `load_scales` gives float32 `[tokens, blocks]`, or under
+    # `scales_ahead` a `[1, tokens]` for each block, as it is stored.
     scaled_products: bool = False
+    scale: Element | None = None
     load_scales: Any = None  # jit: (t, s, place, C)
     largest_scale: int | None = None  # under `scaled_operands`, as stored: one above it gives NaN
     rotary: Element | None = None  # under `scaled_products`: a 16-bit type, with no scale
+    tail: int = 0  # the last so many latent values are stored as the rotary ones, and there are no others
 
     def __post_init__(self) -> None:
-        assert self.scaled_operands + self.scaled_products == (self.block > 0)
+        assert self.scaled_operands + self.scaled_products == (self.block > 0) == (self.scale is not None)
         assert self.scaled_operands == (self.largest_scale is not None)
         assert self.scaled_products == (self.rotary is not None)
+        assert self.scaled_products or not self.tail
+
+    @property
+    def scales_ahead(self) -> bool:
+        """Whether the scales are loaded a tile early: Triton's pipeline takes no single bytes."""
+        return self.scale is not None and self.scale.bits == 8
 
 
 def is_amd(arch: str) -> bool:

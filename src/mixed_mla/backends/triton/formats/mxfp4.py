@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Sizes, Tensors
-from ..elements import BF16, E2M1, fp4_by_bits, power_of_two
+from ..elements import BF16, E2M1, E8M0, fp4_by_bits, power_of_two
 from ..planes import spread
 from ..traits import Decoder, Traits, is_amd
 from ..words import Place, load_words
@@ -16,9 +16,11 @@ LARGEST_FP4_SCALE = tl.constexpr(176)
 @triton.jit
 def load_e8m0_rows(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tuple:
     BLOCKS: tl.constexpr = C.latent // C.format.block
-    latent = load_words(t.scales, s.scales, place, BLOCKS, tl.uint8, C, False)
-    rotary = load_words(t.scales + BLOCKS, s.scales, place, C.rotary // C.format.block, tl.uint8, C, False)
-    return latent, rotary
+    parts: tl.tuple = (load_words(t.scales, s.scales, place, BLOCKS, tl.uint8, C, False),)
+    if C.rotary:
+        ROTARY_BLOCKS: tl.constexpr = C.rotary // C.format.block
+        parts += (load_words(t.scales + BLOCKS, s.scales, place, ROTARY_BLOCKS, tl.uint8, C, False),)
+    return parts
 
 
 @triton.jit
@@ -95,6 +97,7 @@ MXFP4 = Traits(
     decoder_on=e2m1_decoder,
     block=32,
     scaled_operands=True,
+    scale=E8M0,
     load_scales=load_e8m0_rows,
     largest_scale=LARGEST_FP4_SCALE.value,
 )
