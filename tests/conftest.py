@@ -155,12 +155,3 @@ def short_stretches(target, monkeypatch):
 @pytest.fixture(autouse=True)
 def seed():
     torch.default_generator.manual_seed(0)
-
-
-@pytest.fixture
-def served(request):
-    """Skips a back end that has only DeepSeek-V3's token so far."""
-    if "target" in request.fixturenames:
-        backend = request.getfixturevalue("target").backend
-        if "sinks" not in dispatch.load(backend).SERVES.options:
-            pytest.skip("not served")

@@ -56,7 +56,7 @@ class Target:
             case Layout():
                 return Layout(thing.kind, *self.put(thing.tensors))
             case Problem():
-                names = "q", "cache", "layout", "q_indptr", "sinks", "mask"
+                names = "q", "cache", "layout", "q_indptr", "sinks", "mask", "extra"
                 return replace(thing, **{name: self.put(getattr(thing, name)) for name in names})
         return thing
 

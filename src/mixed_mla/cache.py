@@ -174,6 +174,7 @@ class KVCache:
     """
 
     _latent: int | None = None  # as it was given. A cache that the first release saved has none
+    _views: tuple[Tensor, Tensor] | None = None  # of planar pages: they take longer to make than a launch
 
     def __init__(
         self,
@@ -207,14 +208,16 @@ class KVCache:
     def _planes(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """`tensors` as the pool describes them and the back ends take them: planar pages are two views."""
         if self._format in PLANAR and self.scales is None:
-            return *planes_of(self.data, formats.FORMATS[self._format]), self.rope
+            if self._views is None or self._views[0].data_ptr() != self.data.data_ptr():
+                self._views = planes_of(self.data, formats.FORMATS[self._format])
+            return *self._views, self.rope
         return self._tensors
 
     def __getstate__(self) -> dict[str, object]:
         """Torch cannot unpickle a tensor of 8-bit floats, so those travel as bytes, beside their dtypes."""
         narrow = [x.dtype if x is not None and x.dtype.itemsize == 1 else None for x in self._tensors]
         tensors = _viewed(self._tensors, [dtype and torch.uint8 for dtype in narrow])
-        state = {name: value for name, value in vars(self).items() if name != "_pool"}
+        state = {name: value for name, value in vars(self).items() if name not in ("_pool", "_views")}
         return state | {"_tensors": tensors, "_dtypes": narrow}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -48,6 +48,13 @@ def attend(
     return weights @ keys[:, :latent], lse
 
 
+def joined(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` over two disjoint sets of tokens, from that over each."""
+    lses = torch.stack([first[1], second[1]])
+    shares = lses.softmax(0).masked_fill_(lses.isneginf(), 0)[..., None]
+    return shares[0] * first[0] + shares[1] * second[0], lses.logsumexp(0)
+
+
 def decode(
     q: Values,
     cache: KVCache,
@@ -86,8 +93,6 @@ def decode(
     # The two layouts may group the queries differently, so each cache is taken alone.
     for request in requests(q, q_indptr, *extra):
         rows, keys = request.rows, read(extra[0], request.slots(0, request.length), torch.float64)
-        more, more_lse = attend(q[rows], keys, softmax_scale, False, latent=latent)
-        lses = torch.stack([lse[rows], more_lse])
-        shares = lses.softmax(0).masked_fill_(lses.isneginf(), 0)[..., None]
-        out[rows], lse[rows] = shares[0] * out[rows] + shares[1] * more, lses.logsumexp(0)
+        more = attend(q[rows], keys, softmax_scale, False, latent=latent)
+        out[rows], lse[rows] = joined((out[rows], lse[rows]), more)
     return out, lse

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -43,11 +44,13 @@ class Problem:
     slots: list[Tensor]  # each request's, in order; under Sparse, each query's
     sinks: Tensor | None = None
     mask: Tensor | None = None
+    extra: "Problem | None" = None  # its cache and layout are the second; it has as many entries of `slots`
 
     def decode(self, **options: Any) -> Any:
         """`mixed_mla.decode` of this problem, with any further keywords."""
         options = {"softmax_scale": self.softmax_scale, "causal": self.causal, **options}
-        options = {"sinks": self.sinks, "mask": self.mask, **options}
+        extra = self.extra and (self.extra.cache, self.extra.layout)
+        options = {"sinks": self.sinks, "mask": self.mask, "extra": extra, **options}
         return api.decode(self.q, self.cache, self.layout, q_indptr=self.q_indptr, **options)
 
     def split(self, rows: Tensor) -> Sequence[Tensor]:
@@ -60,17 +63,14 @@ class Problem:
 
     def expected(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The float64 `(out, lse)` for each entry of `slots`."""
+        attend = partial(reference.attend, softmax_scale=self.softmax_scale, latent=self.cache.latent)
         for b, (q, slots) in enumerate(zip(self.split(self.q), self.slots, strict=True)):
             keys, mask = read(self.cache, slots, torch.float64), None if self.mask is None else self.mask[b]
-            yield reference.attend(
-                q,
-                keys,
-                self.softmax_scale,
-                self.causal,
-                latent=self.cache.latent,
-                sinks=self.sinks,
-                mask=mask,
-            )
+            result = attend(q, keys, causal=self.causal, sinks=self.sinks, mask=mask)
+            if self.extra:
+                keys = read(self.extra.cache, self.extra.slots[b], torch.float64)
+                result = reference.joined(result, attend(q, keys, causal=False))
+            yield result
 
     def error(self, out: Tensor) -> float:
         """The worst request's relative error."""

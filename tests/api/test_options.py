@@ -21,8 +21,6 @@ import mixed_mla as mla
 from mixed_mla import reference
 from mixed_mla.testing import LAYOUTS, make_problem
 
-pytestmark = pytest.mark.usefixtures("served")
-
 kernels = pytest.mark.parametrize(
     ("format", "heads"), [("bf16", 5), ("bf16", 32), ("fp8", 12), ("mxfp4", 40)]
 )
@@ -132,6 +130,51 @@ def test_a_second_cache_shares_the_softmax(target, first, second, format):
     options = {"softmax_scale": near.softmax_scale, "sinks": near.sinks, "extra": extra}
     want, want_lse = reference.decode(near.q, near.cache, near.layout, **options)
     assert_over_both(near, far, want, want_lse.float())
+
+
+def two_lists(format, near, far, **sizes):
+    """As DeepSeek-V4 has them, which Hopper takes in one launch."""
+    first = make_problem(format, near, layout="sparse", **sizes)
+    return replace(first, extra=make_problem(format, far, layout="sparse", page_size=2, seed=1, **sizes))
+
+
+def counted(problem):
+    """The lists lose their holes and get lengths, past which they hold garbage."""
+    indices = torch.full_like(problem.layout.indices, 2**31 - 1)
+    for row, own in zip(indices.flatten(0, 1), problem.slots, strict=True):
+        row[: len(own)] = own
+    lengths = ints([len(own) for own in problem.slots]).view(indices.shape[:2])
+    return replace(
+        problem, layout=mla.Sparse(indices, lengths), extra=problem.extra and counted(problem.extra)
+    )
+
+
+@pytest.mark.parametrize(("format", "heads"), [("fp8_v4", 64), ("fp8_v4", 5), ("bf16", 64), ("mxfp4", 20)])
+@pytest.mark.parametrize(
+    ("near", "far"), [([128, 0, 64, 1, 0], [200, 70, 0, 1, 0]), ([70], [600]), ([300], [3]), ([0], [9])]
+)
+def test_two_lists_of_slots(target, short_stretches, format, heads, near, far):
+    problem = with_sinks(two_lists(format, near, far, heads=heads, q_len=2))
+    target.check(problem)
+    target.check(counted(problem))
+    target.check(counted(problem), batch_invariant=True)
+
+
+@pytest.mark.parametrize("second", [False, True])
+@pytest.mark.parametrize("tensor", ["indices", "lengths"])
+def test_a_bad_value_in_either_list_spoils_its_request_alone(target, second, tensor):
+    problem = counted(two_lists("fp8_v4", [70, 70], [9, 9], heads=5, q_len=2))
+    getattr((problem.extra if second else problem).layout, tensor)[0] = 10**6
+    out, lse = target.decode(problem)
+    assert out[0].isnan().all()
+    assert_solves(problem, out, lse, but=(0, 1))
+
+
+def test_out_may_lie_in_the_second_cache(target):
+    problem = two_lists("bf16", [9, 9], [70, 70], heads=64, rotary=0)
+    placed = target.put(problem)
+    out = placed.extra.cache.data.view(-1)[: 2 * 64 * 512].view(2, 64, 512)
+    assert_solves(problem, placed.decode(out=out, backend=target.backend).cpu())
 
 
 def test_a_second_cache_leaves_the_rows_of_no_request(target):

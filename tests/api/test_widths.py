@@ -22,8 +22,6 @@ import mixed_mla as mla
 from mixed_mla import formats
 from mixed_mla.testing import LAYOUTS, make_problem, relative_error
 
-pytestmark = pytest.mark.usefixtures("served")
-
 OTHERS = [key for key in formats.SIZED if key[1:] != (512, 64)]
 every_other = pytest.mark.parametrize(("format", "latent", "rotary"), OTHERS)
 separable = pytest.mark.parametrize(

@@ -150,6 +150,20 @@ def test_the_serving_suite_compares_rows_with_their_baselines(bench, no_gpu):
     assert "…" not in out
 
 
+def test_the_models_suite_has_every_width_and_each_option(bench, no_gpu, monkeypatch):
+    monkeypatch.setattr(cases, "CPU_SHRINK", 64)
+    status, out, report = bench("--suite", "models", "--formats", "fp8", "fp8_v4")
+    assert status == 0
+    rows = {row["name"]: row for row in report["results"]}
+    for latent, rotary in formats.ALL_WIDTHS:
+        row = rows[f"{latent} + {rotary}"]
+        assert (row["bytes"], row["baseline"]) == (4 * 128 * (latent + rotary), "512 + 64")
+    assert rows["64 heads, top-8"]["bytes"] == 2 * (2 + 8) * 583
+    assert max(len(line) for line in out.splitlines()) <= 100
+    (tree,) = (case.problem(torch.device("cpu")).mask for case in cases.models(["fp8"], 64) if case.tree)
+    assert tree.int().tolist() == [[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 1, 0, 1]]]
+
+
 def test_the_serving_suite_at_full_size():
     suite = {(case.format, case.name): case for case in cases.serving(None)}
     assert suite["bf16", "skewed"].tokens == suite["bf16", "even"].tokens == 131072 + 63 * 1024

@@ -25,6 +25,7 @@ inline u32 times_fp16(u32 a, u32 b) {
   return pack_fp16(fp16_to_float(a) * fp16_to_float(b), fp16_to_float(a >> 16) * fp16_to_float(b >> 16));
 }
 inline u32 high_times(u32 x, u32 pair) { return times_fp16((x >> 16) * 0x10001, pair); }
+inline u32 low_times(u32 x, u32 pair) { return high_times(x << 16, pair); }
 inline u32 high_half(u32 x) { return x >> 16; }
 inline u64 join(u32 low, u32 high) { return u64(high) << 32 | low; }
 inline u32 max_halves(u32 a, u32 b) { return max(a & 0xFFFF, b & 0xFFFF) | max(a >> 16, b >> 16) << 16; }

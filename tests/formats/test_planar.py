@@ -10,8 +10,6 @@ from support import assert_same_bits, ints, storage_of
 import mixed_mla as mla
 from mixed_mla.testing import make_problem
 
-pytestmark = pytest.mark.usefixtures("served")
-
 
 def planes(pages):
     """Views of `[pages, size, 576]` and `[pages, size, 8]`."""

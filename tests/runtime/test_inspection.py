@@ -9,7 +9,7 @@ import torch
 from support import UNWRITTEN, assert_solves, every_format, every_layout, ints, some_requests
 
 import mixed_mla as mla
-from mixed_mla.formats import FORMATS
+from mixed_mla.formats import FORMATS, SIZED, Widths
 from mixed_mla.runtime import dispatch
 from mixed_mla.testing import make_problem
 
@@ -67,7 +67,8 @@ def test_looking_at_a_call_makes_decodes_checks(function):
 
 
 def test_a_format_that_a_back_end_does_not_list_is_declined(target, monkeypatch):
-    monkeypatch.setitem(FORMATS, "other", replace(FORMATS["fp8"], name="other"))
+    monkeypatch.setitem(FORMATS, "other", other := replace(FORMATS["fp8"], name="other", holds=(Widths(),)))
+    monkeypatch.setitem(SIZED, ("other", 512, 64), other)
     q, known, layout = arguments(target.put(make_problem("fp8", [9])))
     cache, slots = mla.KVCache(known.data, "other", scales=known.scales), target.put(ints([0]))
     for call in (

@@ -40,7 +40,7 @@ class Call:
     return_lse: bool
     sinks: Tensor | None = None
     mask: Tensor | None = None
-    extra: Extra | None = None  # no back end sees it: runtime/joined.py makes two calls of such a one
+    extra: Extra | None = None  # runtime/joined.py makes two calls of this one, unless the back end `joins`
     out: Tensor | None = None  # a launch finds one here, and fills it
     lse: Tensor | None = None  # likewise, under return_lse
 
@@ -124,6 +124,12 @@ class Serves:
     queries: tuple[torch.dtype, ...]
     options: tuple[str, ...]
     largest_scale: dict[str, float] = field(default_factory=dict)  # by format, where a larger one gives NaN
+    joins: tuple[str, ...] = ()  # the modes in which one launch takes `extra`, if that is of the same format
+
+    def joins_extra(self, spec: Spec) -> bool:
+        far = spec.extra
+        alike = far is not None and (far.pool.format, far.mode) == (spec.pool.format, spec.mode)
+        return alike and spec.mode in self.joins and not spec.unaligned
 
     def lacks_format(self, format: Format) -> str | None:
         if format.name not in self.formats:

@@ -1,6 +1,6 @@
 """What is measured: the cases of each suite."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -14,7 +14,7 @@ Shape = tuple[int, int]  # (batch, length)
 FORMATS = ("bf16", "fp8", "mxfp4")
 LEADERBOARD_SHAPES: Sequence[Shape] = list(product((4, 32, 64, 256), (1024, 8192)))
 CPU_SHAPES: Sequence[Shape] = list(product((1, 4, 8, 16), (512, 4096)))
-CPU_SHRINK = 8  # divides the batches and the lengths of the serving suite
+CPU_SHRINK = 8  # divides the batches and the lengths of the suites that have their own
 
 
 @dataclass(frozen=True)
@@ -29,32 +29,59 @@ class Case:
     layout: str = "ragged"
     page_size: int = 1
     baseline: str | None = None  # the name of the case, in the same format, to compare with
+    latent: int = formats.LATENT
+    rotary: int | None = None  # by default, the format's usual
+    extra_length: int = 0  # of each request, in a second cache
+    sinks: bool = False
+    tree: bool = False  # whether a mask, of a binary tree of drafts, replaces the causal triangle
+
+    @property
+    def encoding(self) -> formats.Format:
+        usual = formats.find(self.format).widths
+        return formats.sized(self.format, self.latent, usual.rotary if self.rotary is None else self.rotary)
 
     @property
     def tokens(self) -> int:
-        return (self.first_length or self.length) + (self.batch - 1) * self.length
+        return (
+            (self.first_length or self.length)
+            + (self.batch - 1) * self.length
+            + self.batch * self.extra_length
+        )
 
     @property
     def bytes(self) -> int:
         """Of the cache, values and block scales: what no kernel can avoid reading."""
-        return self.tokens * formats.find(self.format).stored_bytes
+        return self.tokens * self.encoding.stored_bytes
 
     @property
     def flops(self) -> int:
         """Of the two products, with no discount for the few scores that a causal mask hides."""
-        widths = formats.find(self.format).widths
+        widths = self.encoding.widths
         return 2 * self.tokens * self.q_len * self.heads * (widths.total + widths.latent)
 
     def problem(self, device: torch.device) -> testing.Problem:
-        return testing.make_problem(
+        make = partial(
+            testing.make_problem,
             self.format,
-            [self.first_length or self.length] + [self.length] * (self.batch - 1),
             heads=self.heads,
             q_len=self.q_len if self.q_len > 1 else None,
             layout=self.layout,
             page_size=self.page_size,
             device=device,
+            latent=self.latent,
+            rotary=self.rotary,
         )
+        problem = make([self.first_length or self.length] + [self.length] * (self.batch - 1))
+        if self.extra_length:
+            problem.extra = make([self.extra_length] * self.batch, seed=1)
+        if self.sinks:
+            problem.sinks = torch.linspace(0, 8, self.heads, device=device)
+        if self.tree:
+            seen = torch.eye(self.q_len, dtype=torch.bool, device=device)
+            for draft in range(1, self.q_len):
+                seen[draft] |= seen[(draft - 1) // 2]
+            problem.mask = seen.repeat(self.batch, 1, 1)
+        return problem
 
 
 def leaderboard(shapes: Sequence[Shape], chosen: Sequence[str] | None) -> list[Case]:
@@ -95,3 +122,45 @@ def serving(chosen: Sequence[str] | None, shrink: int = 1) -> list[Case]:
         case for format in chosen or FORMATS for case in (*_dense(format, shrink), _sparse(format, shrink))
     ]
     return cases if chosen else [*cases, _sparse("fp8_block", shrink)]
+
+
+def _widths(format: str, shrink: int) -> Iterator[Case]:
+    """The usual ones first."""
+    held = sorted(formats.find(format).holds, reverse=True)
+    names = ["{} + {}".format(*widths) for widths in held]
+    paged = partial(Case, format=format, layout="paged", page_size=64, baseline=names[0])
+    for name, (latent, rotary) in zip(names, held, strict=True):
+        yield paged(name, batch=256 // shrink, length=8192 // shrink, latent=latent, rotary=rotary)
+
+
+def _drafts(format: str, shrink: int) -> list[Case]:
+    sizes = format, 64 // shrink, 4096 // shrink
+    case = partial(Case, q_len=4, layout="paged", page_size=64, baseline="4 drafts")
+    return [
+        case("4 drafts", *sizes),
+        case("as a tree", *sizes, tree=True),
+        case("with sinks", *sizes, sinks=True),
+    ]
+
+
+def _deepseek_v4(shrink: int) -> Iterator[Case]:
+    """A window of tokens and the top k of the compressed ones, with sinks."""
+    case = partial(Case, layout="sparse", page_size=64, sinks=True)
+    for q_len, heads, k in product((1, 2), (64, 128), (512 // shrink, 1024 // shrink)):
+        name = f"{heads} heads, top-{k}" + f", q_len {q_len}" * (q_len > 1)
+        yield case(name, "fp8_v4", 128 // shrink, 128 // shrink, heads=heads, q_len=q_len, extra_length=k)
+
+
+def models(chosen: Sequence[str] | None, shrink: int = 1) -> list[Case]:
+    """Every width, tree drafts and sinks; and DeepSeek-V4's decode, in its own format."""
+    cases: list[Case] = []
+    for format in chosen or (*FORMATS, "fp8_v4"):
+        cases += (
+            _deepseek_v4(shrink)
+            if format == "fp8_v4"
+            else (*_widths(format, shrink), *_drafts(format, shrink))
+        )
+    return cases
+
+
+SUITES = {"serving": serving, "models": models}  # beside the leaderboard's, whose shapes can be chosen

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..formats import FORMATS, LATENT, ROTARY, WIDTH
+from ..formats import FORMATS, LATENT, ROTARY, WIDTH, Widths
 from ..layouts import Sparse
 from ..testing import TOLERANCE, Problem
 from .cases import Case
@@ -72,21 +72,21 @@ def _flash_mla(module: Any, problem: Problem) -> Callable[[], Tensor]:
     return lambda: module.flash_mla_with_kvcache(*arguments, **options)[0]
 
 
+def _picked(problem: Problem) -> tuple[Tensor, Tensor]:
+    """A copy of the pages, at their own stride, and the indices."""
+    data = problem.cache.data
+    pages = data.new_empty_strided(data.shape, data.stride()).copy_(data)
+    pages[0] = 0  # FlashMLA reads slot 0 in place of a hole
+    return pages.view(torch.float8_e4m3fn)[:, :, None], cast(Sparse, problem.layout).indices
+
+
 def _flash_mla_sparse(module: Any, problem: Problem) -> Callable[[], Tensor]:
-    pages = problem.cache.data.view(torch.float8_e4m3fn)[:, :, None].clone()
-    pages.view(torch.uint8)[0] = 0  # it reads slot 0 in place of a hole
-    arguments = (
-        _four_axes(problem.q),
-        pages,
-        None,
-        None,
-        LATENT,
-        *module.get_mla_metadata(),
-        problem.softmax_scale,
-    )
-    return lambda: module.flash_mla_with_kvcache(
-        *arguments, is_fp8_kvcache=True, indices=cast(Sparse, problem.layout).indices
-    )[0]
+    pages, indices = _picked(problem)
+    options = {"is_fp8_kvcache": True, "indices": indices, "attn_sink": problem.sinks}
+    if problem.extra:
+        options["extra_k_cache"], options["extra_indices_in_kvcache"] = _picked(problem.extra)
+    arguments = _four_axes(problem.q), pages, None, None, LATENT, *module.get_mla_metadata()
+    return lambda: module.flash_mla_with_kvcache(*arguments, problem.softmax_scale, **options)[0]
 
 
 def _flashinfer(module: Any, backend: str, problem: Problem) -> Callable[[], Tensor]:
@@ -118,13 +118,18 @@ def _pytorch(fused: bool, problem: Problem) -> Callable[[], Tensor]:
 
 def settings(case: Case, device: torch.device) -> Iterator[tuple[str, Setting]]:
     """Each installed peer's ways to run a case, with the peer's name."""
-    dense, plain = case.layout != "sparse", case.format in ("bf16", "fp16")
+    sparse, plain, usual = (
+        case.layout == "sparse",
+        case.format in ("bf16", "fp16"),
+        case.encoding.widths == Widths(),
+    )
+    dense = not sparse and usual and not (case.sinks or case.tree or case.extra_length)
     if device.type == "cuda" and (module := find("FlashMLA")):
         if dense and plain:
             yield "FlashMLA", Setting("dense", partial(_flash_mla, module))
         elif dense and case.format == "fp8" and module.__name__.startswith("sgl_kernel"):
             yield "FlashMLA a8w8", Setting("dense", partial(_flash_mla, module), COARSE)
-        elif not dense and case.format == "fp8_block":
+        elif sparse and case.format in ("fp8_block", "fp8_v4"):
             yield "FlashMLA", Setting("sparse", partial(_flash_mla_sparse, module))
     if device.type == "cuda" and (module := find("FlashInfer")) and dense and (plain or case.format == "fp8"):
         for backend in "fa3", "fa2":

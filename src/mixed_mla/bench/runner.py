@@ -56,8 +56,16 @@ class Runner:
         q, kv, layout, scale = problem.q, problem.cache, problem.layout, problem.softmax_scale
         result.backend = backend_for(problem, backend)
 
+        sinks, mask, extra = (
+            problem.sinks,
+            problem.mask,
+            problem.extra and (problem.extra.cache, problem.extra.layout),
+        )
+
         def call() -> torch.Tensor:
-            return api.decode(q, kv, layout, softmax_scale=scale, backend=backend)
+            return api.decode(
+                q, kv, layout, softmax_scale=scale, sinks=sinks, mask=mask, extra=extra, backend=backend
+            )
 
         result.error = problem.error(call())
         result.failure = judge(result.error)

@@ -33,9 +33,10 @@ def _shape(text: str) -> Shape:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--suite",
-        choices=("leaderboard", "serving"),
+        choices=("leaderboard", *cases.SUITES),
         default="leaderboard",
-        help="leaderboard (default): 8 shapes, 16 heads; serving: paging, skew, heads, q_len and top-k",
+        help="leaderboard (default): 8 shapes, 16 heads; serving: paging, skew, heads, q_len and top-k; "
+        "models: every width, tree drafts, sinks and DeepSeek-V4",
     )
     parser.add_argument(
         "--shapes", nargs="+", type=_shape, metavar="BATCHxLENGTH", help="run these in place of the 8 shapes"
@@ -79,11 +80,11 @@ def _check_plot(path: Path) -> None:
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
-    if arguments.shapes and arguments.suite == "serving":
-        raise UsageError("--shapes does not go with --suite serving, which has its own.")
+    if arguments.shapes and arguments.suite in cases.SUITES:
+        raise UsageError(f"--shapes does not go with --suite {arguments.suite}, which has its own.")
     if path := arguments.submission:
         others = {
-            "--suite serving": arguments.suite == "serving",
+            f"--suite {arguments.suite}": arguments.suite in cases.SUITES,
             "--formats": arguments.formats,
             "--plot": arguments.plot,
             "--peers": arguments.peers,
@@ -102,8 +103,8 @@ def _check_options(arguments: argparse.Namespace) -> None:
 
 def _run_suite(arguments: argparse.Namespace, shapes: list[Shape], device: torch.device) -> Report:
     formats = list(dict.fromkeys(arguments.formats or ()))
-    if arguments.suite == "serving":
-        chosen = cases.serving(formats, cases.CPU_SHRINK if device.type == "cpu" else 1)
+    if arguments.suite in cases.SUITES:
+        chosen = cases.SUITES[arguments.suite](formats, cases.CPU_SHRINK if device.type == "cpu" else 1)
     else:
         chosen = cases.leaderboard(shapes, formats)
     if arguments.peers and (absent := [peer for peer in peers.MODULES if peers.find(peer) is None]):

@@ -14,6 +14,8 @@ COLOURS = {
     "fp8": "#E69F00",
     "fp8_fnuz": "#D55E00",
     "fp8_block": "#CC79A7",
+    "fp8_block_fnuz": "#882255",
+    "fp8_v4": "#999933",
     "mxfp4": "#009E73",
 }
 MARKERS = {"FlashMLA": "o", "FlashMLA a8w8": "s", "FlashInfer": "D", "PyTorch": "^"}

@@ -13,17 +13,17 @@ from .terminal import new_table, say
 class Column(NamedTuple):
     header: str
     spec: str  # how to format the figure
-    suite: str | None = None  # the only one that shows it
+    leaderboard: bool | None = None  # whether that suite alone shows it, or the others alone
 
 
 # By the names of the figures in a report's JSON.
 COLUMNS = {
     "time_us": Column("time\nµs", ",.1f"),
-    "relative_time": Column("vs\nfirst", ".2f", "serving"),
-    "floor_us": Column("floor\nµs", ",.1f", "leaderboard"),
+    "relative_time": Column("vs\nfirst", ".2f", False),
+    "floor_us": Column("floor\nµs", ",.1f", True),
     "gb_per_s": Column("GB/s", ",.0f"),
     "floor_share": Column("of\nfloor", ".1%"),
-    "tflops": Column("TFLOPS", ".0f", "serving"),
+    "tflops": Column("TFLOPS", ".0f", False),
     "error": Column("error", ".1e"),
     "host_us": Column("host\nµs", ".1f"),
 }
@@ -34,7 +34,7 @@ def _columns(records: list[dict[str, Any]], suite: str) -> dict[str, Column]:
     columns = {}
     for name, column in COLUMNS.items():
         figures = [record[name] for record in records if record[name] is not None]
-        if name == "time_us" or (figures and column.suite in (None, suite)):
+        if name == "time_us" or (figures and column.leaderboard in (None, suite == "leaderboard")):
             small = column.spec.endswith(".0f") and max(figures) < 10
             columns[name] = column._replace(spec=".3f") if small else column
     return columns
@@ -52,17 +52,18 @@ def _cells(record: Mapping[str, Any], columns: dict[str, Column]) -> Iterator[st
 
 
 def _shape(record: Mapping[str, Any]) -> str:
-    return f"{record['batch']} x {'mixed' if record['first_length'] else record['length']}"
+    length = "mixed" if record["first_length"] else record["length"] + record["extra_length"]
+    return f"{record['batch']} x {length}"
 
 
 def _table(report: Report) -> Table:
     records, means = [report.record(result) for result in report.results], report.geometric_means()
-    columns, serving = _columns(records, report.suite), report.suite == "serving"
-    labels = ["format", "case", "batch x\nlength"] if serving else ["format", "batch x length"]
+    columns, named = _columns(records, report.suite), report.suite != "leaderboard"
+    labels = ["format", "case", "batch x\nlength"] if named else ["format", "batch x length"]
     table = new_table(labels, [column.header for column in columns.values()])
     for (format, _), group in groupby(records, lambda record: (record["format"], record["baseline"])):
         for record in group:
-            names = [format, record["name"], *([_shape(record)] if serving else [])]
+            names = [format, record["name"], *([_shape(record)] if named else [])]
             style = "red" if record["failure"] else "yellow" if record["below_floor"] else None
             table.add_row(*names, *_cells(record, columns), style=style)
         if format in means:
@@ -114,8 +115,11 @@ def _notes(report: Report) -> Iterator[str]:
     yield "error: relative L2 against float64, in the worst request."
     if any(result.host_us for result in results):
         yield "host: the median wall time to queue one call."
-    if report.suite == "serving":
+    if report.suite != "leaderboard":
         yield "vs first: time as a multiple of that of the first row in its group."
+    if report.suite == "models":
+        yield "Pages are shuffled, and hold 64 tokens. Widths are latent + rotary. 16 heads unless a row says otherwise."
+    if report.suite == "serving":
         yield "Pages are shuffled, and hold 64 tokens unless a row says otherwise. Sparse has 128 heads."
     if case := next((result.case for result in results if result.case.first_length), None):
         yield f"mixed: one request of {case.first_length} tokens among {case.batch - 1} of {case.length}."

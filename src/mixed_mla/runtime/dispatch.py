@@ -54,7 +54,9 @@ def choose(device: torch.device, work: Spec | Pool | None, name: str | None) -> 
 
 
 def launcher_of(backend: Backend, spec: Spec) -> Launcher:
-    return Joined(backend, spec) if spec.extra else backend.build(spec)
+    return (
+        Joined(backend, spec) if spec.extra and not backend.SERVES.joins_extra(spec) else backend.build(spec)
+    )
 
 
 def gpu_of(device: torch.device) -> int | None:
@@ -101,7 +103,7 @@ class Prepared(NamedTuple):
     new_out: Callable[[], Tensor]
     new_lse: Callable[[], Tensor] | None
     gpu: int | None
-    extents: tuple[int, ...]  # where `out` is given: its own, q's, q_rope's and the cache's
+    extents: tuple[int, ...]  # where `out` is given: its own, q's, q_rope's and the caches'
 
 
 def _nothing(call: Call) -> None:
@@ -119,6 +121,7 @@ def prepare(call: Call, signature: Signature) -> Prepared:
     extents: tuple[int, ...] = ()
     if call.out is not None:
         extents = *map(extent_of, (raws[OUT], raws[Q], raws[Q_ROPE])), *spec.pool.extents
+        extents += spec.extra.pool.extents if spec.extra else ()
     rows = raws[Q][0][0], *rows  # type: ignore[index]
     prepared = Prepared(
         batch,

@@ -30,14 +30,18 @@ def decode(call: Call) -> None:
     prepared = dispatch.bound.get(signature := signature_of(call))
     if prepared is None or prepared[0] != call.layout._addressing.batch:
         prepared = dispatch.prepare(call, signature)
-    _, launch, new_out, new_lse, gpu, extents = prepared
+    batch, launch, new_out, new_lse, gpu, extents = prepared
+    if (extra := call.extra) and (given := extra[1]._addressing.batch) != batch:
+        raise ValueError(f"layout has a batch of {batch} requests, but extra's has {given}.")
     if gpu is not None and gpu != current_device():
         with torch.cuda.device(gpu):
             decode(call)
         return
     if (out := call.out) is None:
         call.out = new_out()
-    elif overlap((out, call.q, call.q_rope, *call.cache._planes), extents):
+    elif overlap(
+        (out, call.q, call.q_rope, *call.cache._planes, *(extra[0]._planes if extra else ())), extents
+    ):
         decode(staged := replace(call, out=(copy := out.clone())))
         out.copy_(copy)
         call.lse = staged.lse

@@ -34,13 +34,11 @@ class Joined:
 
     def bind(self, sizes: Sizes) -> Launch:
         near, far = (launcher.bind(self._sizes(part, sizes)) for part, launcher in self.parts)
-        batch, packed, merge = self._batch(sizes), not self.spec.q_len, self.backend.merge
+        packed, merge = not self.spec.q_len, self.backend.merge
 
         def launch(call: Call) -> None:
             out = call.out
-            assert call.extra and out is not None
-            if (given := call.extra[1]._addressing.batch) != batch:
-                raise ValueError(f"layout has a batch of {batch} requests, but extra's has {given}.")
+            assert out is not None
             outs, lses = out.new_empty(2, *out.shape), out.new_empty(2, *out.shape[:-1], dtype=torch.float32)
             if packed:
                 lses.fill_(torch.inf)  # which no launch writes: it stays in the rows of no request

@@ -6,7 +6,7 @@ import torch
 
 from ...cache import Pool
 from ...data.facts import misaligned
-from ...formats import Widths
+from ...formats import ALL_WIDTHS
 from ..contract import Serves, Spec
 from ..cuda import jit
 from ..cuda.codec import build_append, build_gather, merge
@@ -15,11 +15,13 @@ from .launch import Launcher as build
 __all__ = ["SERVES", "build", "build_append", "build_gather", "declines", "merge", "unavailable"]
 
 SERVES = Serves(
-    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "mxfp4"),  # each has its csrc/formats/<name>.cuh
-    widths=(Widths(512, 64),),
+    # Each has its csrc/formats/<name>.cuh.
+    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4", "mxfp4"),
+    widths=ALL_WIDTHS,
     layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
     queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),
-    options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant"),
+    options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant", "sinks", "mask"),
+    joins=("slots",),
 )
 
 

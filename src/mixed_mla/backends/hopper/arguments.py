@@ -4,10 +4,10 @@ from functools import lru_cache, partial
 
 import torch
 
-from ...cache import Pool
+from ...cache import KVCache, Pool
 from ...data.facts import Facts
-from ...layouts import Addressing
-from ..contract import RowStrides, Sizes, Spec
+from ...layouts import Addressing, Layout
+from ..contract import RowStrides, Sizes, Spec, address
 from ..cuda import structs
 from ..cuda.codec import TYPES
 from ..cuda.structs import divisor, slot_strides
@@ -21,7 +21,7 @@ ARGUMENTS, SHAPES, INDEX_TENSOR, ROW_STRIDES = map(
     _read, ("Arguments", "Shapes", "IndexTensor", "RowStrides")
 )
 OF_SPEC, OF_LAYOUT, OF_ROWS, OF_GRID = map(_read, ("OfSpec", "OfLayout", "OfRows", "OfGrid"))
-SCRATCH = _read("Scratch")
+SCRATCH, EXTENDED, OPTIONS, MASK_STRIDES = map(_read, ("Scratch", "Extended", "Options", "MaskStrides"))
 ABSENT = bytes(INDEX_TENSOR.size)
 
 
@@ -47,7 +47,7 @@ def of_spec(spec: Spec) -> bytes:
         last_page=spec.kind == "page_list_last",
         in_bulk=_in_bulk(pool, spec.mode),
         rope_apart=pool.rope is not None,
-        causal=spec.masks,
+        causal=spec.masks or "mask" in spec.options,
         invariant="batch_invariant" in spec.options,
         q_type=TYPES[spec.q_dtype],
         out_type=TYPES[spec.out_dtype],
@@ -88,6 +88,18 @@ def of_rows(sizes: Sizes) -> bytes:
     return OF_ROWS.pack(
         q_indptr=_index(sizes.q_indptr), q=_rows(sizes.q), q_rope=_rows(sizes.q_rope), out=_rows(sizes.out)
     )
+
+
+def of_source(cache: KVCache, layout: Layout, shapes: bytes) -> bytes:
+    """The `Arguments` of a second cache, of which the kernel reads only where the tokens are."""
+    (data, scales, rope), (indptr, indices, lengths) = (
+        map(address, cache._planes),
+        map(address, layout.tensors),
+    )
+    return ARGUMENTS.pack(
+        indptr=indptr, lengths=lengths, indices=indices, data=data, rope=rope, scales=scales, shapes=shapes,
+        q_indptr=0, q=0, q_rope=0, q_scale=0, out=0, lse=0, scratch=b"", softmax_scale=0,
+    )  # fmt: skip
 
 
 def of_grid(grid: Grid, requests: int, queries: int) -> bytes:

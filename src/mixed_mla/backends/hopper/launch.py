@@ -4,22 +4,26 @@ from functools import cache
 
 from ...data import torch_private
 from ...layouts import Addressing
-from ..contract import Call, Launch, Sizes, Spec
+from ..contract import Call, Launch, Sizes, Spec, address
 from ..cuda import driver
 from . import arguments, scratch, variants
-from .arguments import ARGUMENTS, SHAPES
+from .arguments import ARGUMENTS, EXTENDED, MASK_STRIDES, OPTIONS, SHAPES
 
 
 class Launcher:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.gpu, self.sms = spec, spec.device.index, driver.sm_count(spec.device)
         self.of_spec = arguments.of_spec(spec)
+        self.of_extra = arguments.of_spec(spec.extra) if spec.extra else b""
+        self.compiled = (spec.options | {"extra"} if spec.extra else spec.options).intersection(
+            variants.COMPILED
+        )
         self.rotary_offset = spec.pool.widths.latent * spec.q_dtype.itemsize
         self.kernel = cache(self._kernel)
 
     def _kernel(self, rows: int) -> tuple[driver.Kernel, scratch.Scratch]:
         spec = self.spec
-        variant = variants.variant(spec.pool.format, spec.mode, rows)
+        variant = variants.variant(spec.pool.format, spec.mode, rows, self.compiled)
         kernel = driver.load(variant, spec.device, variants.THREADS, variants.SHARED_BYTES)
         return kernel, scratch.sized(spec.device, rows, spec.pool.widths.latent)
 
@@ -31,7 +35,7 @@ class Launcher:
         return (
             f"{spec.pool.format.name}, addressing by {spec.mode}, tiles of {arguments.TILE} tokens by "
             f"{grid.rows} query rows; {grid.workers * grid.crew} blocks in crews of {grid.crew} "
-            f"take {spec.shares}"
+            f"take {spec.shares}{', those of extra among them' if spec.extra else ''}"
         )
 
     def scratch_bytes(self, sizes: Sizes) -> int:
@@ -48,27 +52,37 @@ class Launcher:
 
 
 class _Bound:
-    __slots__ = "blocks", "kernel", "last", "launcher", "of_grid", "of_rows", "scratch"
+    __slots__ = "blocks", "kernel", "last", "launcher", "mask_strides", "of_grid", "of_rows", "scratch"
 
     def __init__(self, launcher: Launcher, grid: variants.Grid, sizes: Sizes) -> None:
         self.launcher, self.blocks = launcher, grid.workers * grid.crew
         self.kernel, self.scratch = launcher.kernel(grid.rows)
         self.of_rows = arguments.of_rows(sizes)
         self.of_grid = arguments.of_grid(grid, sizes.requests, sizes.queries)
-        self.last: tuple[Addressing | None, bytes] = (
-            None,
-            b"",
-        )  # a step's layers share a layout, and so `Shapes`
+        self.mask_strides = sizes.mask
+        # A step's layers share a layout, and so `Shapes`.
+        self.last: tuple[Addressing | None, bytes] = None, b""
+
+    def _shapes(self, of_spec: bytes, layout: Addressing) -> bytes:
+        of_layout = arguments.of_layout(layout)
+        return SHAPES.pack(OfSpec=of_spec, OfLayout=of_layout, OfRows=self.of_rows, OfGrid=self.of_grid)
+
+    def _extended(self, first: bytes, call: Call) -> bytes:
+        request, query, token = self.mask_strides
+        strides = MASK_STRIDES.pack(request=request, query=query, token=token)
+        options = OPTIONS.pack(sinks=address(call.sinks), mask=address(call.mask), mask_strides=strides)
+        extra = b""
+        if call.extra:
+            cache, layout = call.extra
+            extra = arguments.of_source(
+                cache, layout, self._shapes(self.launcher.of_extra, layout._addressing)
+            )
+        return EXTENDED.pack(first=first, extra=extra, options=options)
 
     def launch(self, call: Call) -> None:
         launcher, layout, (known, shapes) = self.launcher, call.layout._addressing, self.last
         if layout is not known:
-            shapes = SHAPES.pack(
-                OfSpec=launcher.of_spec,
-                OfLayout=arguments.of_layout(layout),
-                OfRows=self.of_rows,
-                OfGrid=self.of_grid,
-            )
+            shapes = self._shapes(launcher.of_spec, layout)
             self.last = layout, shapes
         (data, scales, rope), (indptr, indices, lengths) = call.cache._planes, call.layout.tensors
         stream, q = torch_private.current_stream(launcher.gpu), call.q.data_ptr()
@@ -91,6 +105,8 @@ class _Bound:
                 softmax_scale=call.softmax_scale,
                 shapes=shapes,
             )
+            if launcher.compiled:
+                argument = self._extended(argument, call)
             self.kernel.launch(self.blocks, stream, argument)
         finally:
             if borrowed:

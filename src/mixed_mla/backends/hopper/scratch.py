@@ -11,6 +11,7 @@ from ..streams import PER_THREAD, thread_zeros
 from .arguments import SCRATCH
 
 COUNTER_BYTES = 32  # COUNTER_STRIDE in csrc/partials.cuh
+ROW_WEIGHT_BYTES = 64  # as there
 SETS_AT_ONCE = 256  # of counters: about 1 MB
 
 _counters: dict[tuple[torch.device, int, int], int] = {}  # by device, stream and capture
@@ -24,7 +25,7 @@ class Scratch:
     def __init__(self, device: torch.device, rows: int, latent: int) -> None:
         sms = driver.sm_count(device)
         # For each SM, two of partials.cuh's `Partial`, and stretch.cuh's `Carry`, which has a third.
-        partial_row, sums_row = 2 * latent + latent // 8, 4 * latent + latent // 8
+        partial_row, sums_row = 2 * latent + ROW_WEIGHT_BYTES, 4 * latent + ROW_WEIGHT_BYTES
         self.device, self.partial_bytes = device, sms * rows * (3 * partial_row + sums_row)
         self.counter_bytes = (1 + sms) * COUNTER_BYTES
         self.total_bytes = self.partial_bytes + self.counter_bytes

@@ -13,14 +13,17 @@ THREADS = 512  # three warpgroups compute, one copies
 ROWS = (16, 32, 64)  # query rows that a block can take: the N of wgmma
 SHARED_BYTES = 227 << 10  # all that a block can have
 MAX_CREW = 32  # blocks: 128 heads of 16 queries in one pass
+COMPILED = {"sinks": "SINKS", "mask": "MASKED", "extra": "EXTRA"}  # so that they cost other calls nothing
 
 
-def variant(format: Format, mode: str, rows: int) -> Variant:
+def variant(format: Format, mode: str, rows: int, options: frozenset[str] = frozenset()) -> Variant:
     """Neither the batch size nor a length is among what a kernel is compiled for."""
     defines = codec.defined(format.widths) | {
         "MODE": mode.upper(),
         "ROWS": rows,
         "SHARED_BYTES": SHARED_BYTES,
+        **{name: int(option in options) for option, name in COMPILED.items()},
+        "PARAMETER": "Extended" if options & COMPILED.keys() else "Arguments",
         "FORMAT_FILE": f'"formats/{format.name}.cuh"',
         # Its description, which csrc/formats/common.cuh explains.
         "TOKEN_BYTES": format.token_bytes,

@@ -72,3 +72,23 @@ struct Arguments {
   float softmax_scale;
   Shapes shapes;
 };
+
+struct MaskStrides {  // bytes
+  i64 request, query, token;
+};
+
+struct Options {
+  const float* sinks;
+  const u8* mask;
+  MaskStrides mask_strides;
+};
+
+// The PARAMETER of a kernel that is compiled with SINKS, MASKED or EXTRA. Any other takes the `Arguments` alone.
+struct Extended {
+  Arguments first;
+  Arguments extra;  // of the second cache and its layout: the queries and the grid are the first's
+  Options options;
+};
+
+DEVICE const Options& options_of(const Arguments& args) { return ((const Extended&)args).options; }
+DEVICE const Arguments& source_of(const Arguments& args, u32 extra) { return (&args)[extra]; }

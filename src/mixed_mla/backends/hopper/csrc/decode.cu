@@ -1,4 +1,5 @@
 // MLA decode in one launch: the consumers' loops, and the entry point. docs/kernels.md explains the design.
+#include "masks.cuh"
 #include "producer.cuh"
 #include "query.cuh"
 #include "slices.cuh"
@@ -19,7 +20,8 @@ struct Turns {
 
 // A lone scorer keeps a tile's probabilities until the next tile's product is nearly done. The accumulators then
 // have the tensor cores during its softmax, when those would be idle, and do not compete for them before.
-DEVICE void score_swapped(const Arguments& args, const Split& split, int length, int seen, Turns& at, Shared& shared) {
+DEVICE void score_swapped(const Arguments& args, const Split& split, int length, int seen, Sink sink, Turns& at,
+                          Shared& shared) {
   Softmax softmax(shared);
   ROLLED for (int done = 0; done < length; done += TILE, at.next()) {
     if (SCORERS > 1 && at.skip--) continue;
@@ -46,17 +48,20 @@ DEVICE void score_swapped(const Arguments& args, const Split& split, int length,
       softmax.take_over(shared.handoffs[at.last.stage]);
     }
     score(scores, tokens, shared);
-    if (seen < min(done + TILE, length)) mask_causal(scores, args.shapes, split.first_row, seen - done);
+    if (seen < min(done + TILE, length)) hide_drafts(scores, args, split, seen - done);
     softmax.update(scores, tokens, done == 0, handoff);
     bool last = done + TILE >= length;
-    if (last) softmax.conclude(handoff);
+    if (last) {
+      softmax.conclude(handoff);
+      sink.join(handoff);
+    }
     if (SCORERS > 1 || last) shared.handoff_ring.publish(at.turn);
   }
 }
 
 // Most tiles are whole and fit the old shifts, so their weights are tried with no search for a maximum.
-DEVICE void score_upright(const Arguments& args, const Split& split, int length, int seen, float scale, Turns& at,
-                          Shared& shared) {
+DEVICE void score_upright(const Arguments& args, const Split& split, int length, int seen, float scale, Sink sink,
+                          Turns& at, Shared& shared) {
   UprightScorer scorer(shared);
   ROLLED for (int done = 0; done < length; done += TILE, at.next()) {
     shared.tile_ring.wait_full(at.tile);
@@ -66,11 +71,13 @@ DEVICE void score_upright(const Arguments& args, const Split& split, int length,
     shared.handoff_ring.wait_empty(at.turn);
     if (marked || cut || !scorer.weigh(scale, handoff)) {
       scorer.score(at.tile.stage, scale);
-      if (cut) mask_causal(scorer.s, args.shapes, split.first_row, seen - done);
+      if (cut) hide_drafts(scorer.s, args, split, seen - done);
       scorer.raise();
       scorer.weigh(1, handoff);
     }
-    scorer.hand_over(handoff, done + TILE >= length);
+    bool last = done + TILE >= length;
+    scorer.hand_over(handoff, last);
+    if (last) sink.join(handoff);
     shared.handoff_ring.publish(at.turn);
   }
 }
@@ -81,13 +88,14 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
     shared.split_ring.wait_full(stretch.turn);
     const Split& split = shared.splits[stretch.turn.stage];
     if (uniform(split.workers) == 0) break;
+    Sink sink(args, split, stretch.from == 0);
     load_query(args, split, scale, shared);
     int length = max(stretch.tokens(args.shapes, split), 1);
     int seen = uniform(split.seen - stretch.from);
     if constexpr (UPRIGHT) {
-      score_upright(args, split, length, seen, scale, at, shared);
+      score_upright(args, split, length, seen, scale, sink, at, shared);
     } else {
-      score_swapped(args, split, length, seen, at, shared);
+      score_swapped(args, split, length, seen, sink, at, shared);
     }
     stretch.next(args.shapes, split, shared);
     sync(ALL_SCORERS, SCORERS * WARPGROUP);  // all are done with the query
@@ -126,7 +134,8 @@ DEVICE void prepare(const Arguments& args, Shared& shared) {
   sync(WHOLE_BLOCK, THREADS);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ PARAMETER given) {
+  const Arguments& args = *(const Arguments*)&given;
   Shared& shared = *(Shared*)dynamic_shared();
   u32 role = warpgroup();
   if (role == PRODUCER) {

@@ -13,14 +13,42 @@ struct Finder {
   int position, end;
   Index index;  // of the token at `position`: loaded a tile before it is used
 
+  // With EXTRA: whether the tile is of the second cache, and what is left for that one.
+  u32 far = false;
+  int boundary, far_end;
+  const u8* far_list;
+
   static DEVICE u32 token() { return group() + GROUPS * (in_group() % GROUP_TOKENS); }
 
   DEVICE Finder(const Arguments& args, const Request& request, int from, int tokens)
       : position(from + token()), end(from + tokens) {
     index = request.bad ? Index{Index::INVALID, -1} : Index{request.first + position};
+    list = list_of(args, request);
+    if constexpr (EXTRA) {
+      far_list = list_of(source_of(args, 1), request);
+      boundary = Request::whole_tiles(request.near);
+      far_end = end - boundary;
+      end = min(end, request.near);
+      cross();
+    }
+    if (MODE != CONTIGUOUS && !request.bad) look_up(source(args).shapes);
+  }
+
+  static DEVICE const u8* list_of(const Arguments& args, const Request& request) {
     const IndexTensor& lists = args.shapes.indices;
-    list = args.indices + request.entry * lists.outer + request.list * lists.inner + request.first * lists.step;
-    if (MODE != CONTIGUOUS && !request.bad) look_up(args.shapes);
+    return args.indices + request.entry * lists.outer + request.list * lists.inner + request.first * lists.step;
+  }
+
+  // What describes the tile's cache.
+  DEVICE const Arguments& source(const Arguments& args) const { return source_of(args, EXTRA ? uniform(far) : 0); }
+
+  // To the second cache, if its turn has come.
+  DEVICE void cross() {
+    if (far || position < boundary) return;
+    far = true;
+    list = far_list;
+    position -= boundary;
+    end = far_end;
   }
 
   DEVICE void look_up(const Shapes& shapes) {
@@ -48,12 +76,13 @@ struct Finder {
     return mark;
   }
 
-  DEVICE void next_tile(const Shapes& shapes) {
+  DEVICE void next_tile(const Arguments& args) {
     position += TILE;
+    if constexpr (EXTRA) cross();
     if constexpr (MODE == CONTIGUOUS) {
       index.low += TILE;
     } else {
-      look_up(shapes);
+      look_up(source(args).shapes);
     }
   }
 };

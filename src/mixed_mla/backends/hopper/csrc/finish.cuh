@@ -1,6 +1,7 @@
 // An accumulator's sums become cells, of the output or of a partial.
 #pragma once
 #include "partials.cuh"
+#include "sinks.cuh"
 #include "values.cuh"
 
 DEVICE float sum_of(const Handoff& handoff, u32 row) {
@@ -10,7 +11,7 @@ DEVICE float sum_of(const Handoff& handoff, u32 row) {
 
 DEVICE float normaliser(const Handoff& handoff, u32 row, float unit) {
   float sum = sum_of(handoff, row);
-  return sum == 0 ? 0 : __fdividef(unit, sum);
+  return sum == 0 || (SINKS && sum == power_of_two(DROWNED)) ? 0 : __fdividef(unit, sum);
 }
 
 DEVICE float lse_of(const Handoff& handoff, u32 row) { return handoff.shifts[row] + __log2f(sum_of(handoff, row)); }
@@ -18,9 +19,6 @@ DEVICE float lse_of(const Handoff& handoff, u32 row) { return handoff.shifts[row
 DEVICE float2 weight_of(const Handoff& handoff, u32 row, float unit, int exponent) {
   return {lse_of(handoff, row), normaliser(handoff, row, unit) * power_of_two(exponent)};
 }
-
-// With these, permute takes a short from each of two words.
-enum Selector : u32 { LOW_SHORTS = 0x5410, HIGH_SHORTS = 0x7632, HIGH_SWAPPED = 0x3276 };
 
 // The cell of the thread's row r. Where its two columns are a MATRIX apart, it trades one with the next quad.
 DEVICE void pack_cell(Cell& pairs, const Side& side, int r, float factor, bool fp16) {
@@ -65,8 +63,8 @@ DEVICE void store_partial(Partial& partial, const Output& out, float unit, const
       UNROLL for (int own = 0; own < OWN_SIDES; ++own) {
         Cell pairs;
         pack_cell(pairs, out[own], r, power_of_two(-exponent), true);
-        uint4* cells = partial.cells + row(0) * ROW_CELLS + SET_CELLS * (WARPS * side(own) + warp()) + quad();
-        store_relaxed(cells + (r % 2 + r / 2 * MATRIX) * ROW_CELLS, as_chunk(pairs));
+        StoredCell* cells = partial.cells + row(0) * ROW_CELLS + SET_CELLS * (WARPS * side(own) + warp()) + quad();
+        store_relaxed(cells + (r % 2 + r / 2 * MATRIX) * ROW_CELLS, stored(pairs));
       }
     }
   }

@@ -8,6 +8,9 @@
 // token or column `half`, at the earlier or later 8 values of the step.
 using Fragment = u32[MATRICES];
 
+// With these, permute takes a short from each of two words.
+enum Selector : u32 { LOW_SHORTS = 0x5410, HIGH_SHORTS = 0x7632, HIGH_SWAPPED = 0x3276 };
+
 // Register i of a result belongs to the thread's row row_of(i), and to its token or column half_of(i).
 constexpr int OWN_ROWS = ROWS / QUAD;
 constexpr int RESULTS = 2 * OWN_ROWS;
@@ -45,7 +48,7 @@ DEVICE void store_rows(float* all, const float (&x)[OWN_ROWS]) {
 struct Tokens {
   u32 marks[2];
   int exponents[2] = {};  // of the largest scale
-  u32 ratios;             // where the accumulators apply them: a pair, of block in_quad()
+  u32 ratios[2];          // where the accumulators apply them: a pair each, of blocks in_quad() and QUAD later
 
   DEVICE float largest(int half) const { return power_of_two(exponents[half]); }
 };

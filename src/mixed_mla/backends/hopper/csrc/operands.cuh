@@ -20,13 +20,14 @@ DEVICE u64 advance(u64 descriptor, u32 bytes) {
 
 constexpr int PANEL_COLUMNS = LINE_BYTES / SHORT_BYTES;
 constexpr int PANEL_STEPS = PANEL_COLUMNS / STEP;
-constexpr int PANELS = WIDTH / PANEL_COLUMNS;
+constexpr int WHOLE_PANELS = WIDTH / PANEL_COLUMNS;
+constexpr int PANELS = (WIDTH + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
 constexpr int LATENT_PANELS = LATENT / PANEL_COLUMNS;
 constexpr int STEP_BYTES = STEP * SHORT_BYTES;
 constexpr int STEP_CHUNKS = STEP_BYTES / CHUNK_BYTES;
 constexpr int SWIZZLE_BYTES = MATRIX * LINE_BYTES;
-static_assert(LATENT % PANEL_COLUMNS == 0 && ROTARY % PANEL_COLUMNS == 0,
-              "the latent and the rotary values of a row are each whole panels");
+static_assert(LATENT % PANEL_COLUMNS == 0 && ROTARY % STEP == 0 && ROTARY <= PANEL_COLUMNS,
+              "a row's latent values are whole panels, and its rotary ones whole steps of one more");
 
 // COUNT rows of WIDTH shorts, in panels of columns. In a panel, a row is one line whose chunks are shuffled by the
 // row's number. It starts on a multiple of SWIZZLE_BYTES.

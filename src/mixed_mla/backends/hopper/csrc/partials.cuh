@@ -19,10 +19,11 @@ constexpr u32 BLANK = ~0u;         // a NaN that no arithmetic gives, in float32
 DEVICE u32* started(const Arguments& args) { return args.scratch.counters; }
 
 struct Partial {
-  uint4 cells[ROWS * ROW_CELLS];   // fp16
-  float2 weights[ROW_SETS][ROWS];  // the row's base-2 LSE, and the unit of the set's cells
+  StoredCell cells[ROWS * ROW_CELLS];  // fp16
+  float2 weights[ROW_SETS][ROWS];      // the row's base-2 LSE, and the unit of the set's cells
 };
-static_assert(sizeof(Partial) == ROWS * (2 * LATENT + LATENT / 8), "scratch.py allots this much");
+constexpr int ROW_WEIGHT_BYTES = SIDES * WARPS * sizeof(float2);  // at most
+static_assert(sizeof(Partial) <= ROWS * (SHORT_BYTES * LATENT + ROW_WEIGHT_BYTES), "scratch.py allots this much");
 
 // A power of two brings the largest value of a set to 2^15 at most, so fp16 keeps 11 bits of all within 2^-22 of
 // that. `bound` is the high half of a float32.
@@ -50,7 +51,7 @@ DEVICE void blank_partial(const Arguments& args, const Split& split) {
   Partials partials(args, split);
   u32 thread = afresh(threadIdx.x) % WARPGROUP;
   if (thread == 0) prefetch(partials.counter);
-  uint4* chunks = partials.of(split.rank).cells + thread;
+  uint4* chunks = (uint4*)&partials.of(split.rank) + thread;
   UNROLL for (u32 i = 0; i < CHUNKS; i += WARPGROUP) {
     if (i + thread < CHUNKS) chunks[i] = {BLANK, BLANK, BLANK, BLANK};
   }

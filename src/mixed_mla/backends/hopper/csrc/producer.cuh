@@ -8,13 +8,13 @@
 DEVICE void prefetch_query(const Arguments& args, const Split& split) {
   constexpr int OWN = LATENT / GROUP;  // values
   static_assert(OWN * SHORT_BYTES <= LINE_BYTES, "a group's lanes reach every line of a row's latent values");
-  static_assert(0 < ROTARY && ROTARY * SHORT_BYTES <= LINE_BYTES, "a row of q_rope is one line, at a valid address");
+  static_assert(ROTARY * SHORT_BYTES <= LINE_BYTES, "a row of q_rope is one line");
   const Shapes& shapes = args.shapes;
   u32 thread = afresh(threadIdx.x) % WARPGROUP;
   ROLLED for (u32 row = thread / GROUP; row < split.rows; row += GROUPS) {
     const u8* latent = args.q + split.offset(shapes, shapes.q, row);
     prefetch(latent + (shapes.q_type >= E4M3 ? OWN : OWN * SHORT_BYTES) * (thread % GROUP));
-    prefetch(args.q_rope + split.offset(shapes, shapes.q_rope, row));
+    if constexpr (ROTARY > 0) prefetch(args.q_rope + split.offset(shapes, shapes.q_rope, row));
   }
 }
 
@@ -39,7 +39,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     Finder finder(args, work.request, work.from, split.tokens);
     prefetch_query(args, split);
     if (!uniform(surveyed)) {
-      prefetch_tile(args, finder);
+      prefetch_tile(finder.source(args), finder);
       sync(WHOLE_BLOCK, THREADS);
       if (uniform(schedule.revise(args, shared.survey))) continue;
     }
@@ -48,14 +48,15 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     turn.next();
     ROLLED for (int left = max(split.tokens, 1); left > 0; left -= TILE, tile.next()) {
       u32 page, in_page;
-      u32 mark = finder.find(args.shapes, page, in_page);
-      finder.next_tile(args.shapes);
+      const Arguments& source = finder.source(args);
+      u32 mark = finder.find(source.shapes, page, in_page);
+      finder.next_tile(args);
       if constexpr (IN_FLIGHT < STAGES) shared.tile_ring.wait_full(tile.before(IN_FLIGHT));
       shared.tile_ring.wait_empty(tile);
       if (Format::COPIES_RUNS && MODE != SLOTS && args.shapes.in_bulk && left >= TILE && uniform(mark) == 0) {
         mark = copy_run(args, page, in_page, shared, tile.stage);
       } else {
-        mark = copy_tile(args, page, in_page, mark, shared, tile);
+        mark = copy_tile(source, page, in_page, mark, shared, tile);
       }
       if (in_group() < GROUP_TOKENS) shared.marks[tile.stage][Finder::token()] = mark;
       if (left <= TILE && split.workers > 1) blank_partial(args, split);

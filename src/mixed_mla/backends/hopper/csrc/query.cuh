@@ -11,23 +11,24 @@ constexpr u32 ROW_TURNS = ROWS / ROWS_AT_ONCE;
 static_assert(ROWS % ROWS_AT_ONCE == 0 && ROW_TURNS <= PARTS, "a row's lanes find one row each for all their turns");
 
 // A row of bytes is copied to the second half of its place, from this chunk on, and grows from there to shorts.
-constexpr u32 BYTES_AT = WIDTH / CHUNK_BYTES;
+constexpr u32 BYTES_AT = PANELS * PANEL_COLUMNS / CHUNK_BYTES;
 
 DEVICE u32* word_at(u8* q, u32 row, u32 panel, u32 chunk, u32 word) {
   return (u32*)(q + QueryPanels::offset(row, panel, chunk)) + word;
 }
 
-// Of the lanes that share rows, the i-th finds the row of turn i. A row that is not there becomes zeros.
+// Of the lanes that share rows, the i-th finds the row of turn i. A row that is not there becomes zeros, and
+// so does the end of a panel that the rotary values do not fill.
 DEVICE void copy_rows(const Arguments& args, const Split& split, u8* q, u32 first_row) {
   constexpr int SWEEP_BYTES = PARTS * CHUNK_BYTES;  // that a row's lanes copy at once
   constexpr int SWEEP_PANELS = SWEEP_BYTES / LINE_BYTES;
-  constexpr int BYTE_SWEEPS = LATENT / SWEEP_BYTES;
-  constexpr int ROTARY_BYTE_CHUNKS = ROTARY / CHUNK_BYTES;
-  static_assert(LATENT % SWEEP_BYTES == 0 && ROTARY * SHORT_BYTES <= SWEEP_BYTES,
-                "even as bytes the latent values are whole sweeps, and the rotary ones fit one");
+  constexpr int SWEEPS = LATENT * SHORT_BYTES / SWEEP_BYTES;
+  static_assert(LATENT * SHORT_BYTES % SWEEP_BYTES == 0 && LATENT % LINE_BYTES == 0,
+                "the latent values are whole sweeps, and even as bytes whole lines");
   const Shapes& shapes = args.shapes;
   bool bytes = shapes.q_type >= E4M3;
   u32 part = afresh(threadIdx.x) % PARTS;
+  auto among = [&](int values) { return part < (bytes ? values / CHUNK_BYTES : values * SHORT_BYTES / CHUNK_BYTES); };
   u32 first = bytes ? BYTES_AT + part : part;
   u32 rows = split.rows;
   u32 own = first_row + part % ROW_TURNS * ROWS_AT_ONCE;
@@ -41,12 +42,13 @@ DEVICE void copy_rows(const Arguments& args, const Split& split, u8* q, u32 firs
     const u8* latent = args.q + offset(0);
     const u8* rotary = args.q_rope + offset(1);
     u32 real = first_row + turn * ROWS_AT_ONCE < rows ? CHUNK_BYTES : 0;
-    UNROLL for (int i = 0; i < BYTE_SWEEPS * SHORT_BYTES; ++i) {
-      if (i < BYTE_SWEEPS || !bytes) {
+    UNROLL for (int i = 0; i < SWEEPS; ++i) {
+      if (SWEEPS == 1 ? among(LATENT) : i < SWEEPS / SHORT_BYTES || !bytes) {
         copy16(to + SWEEP_PANELS * i * QueryPanels::PANEL_BYTES, latent + SWEEP_BYTES * i, real);
       }
     }
-    if (part < (bytes ? ROTARY_BYTE_CHUNKS : ROTARY_BYTE_CHUNKS * SHORT_BYTES)) {
+    if (ROTARY > 0 && among(PANEL_COLUMNS)) {
+      if (ROTARY < PANEL_COLUMNS && !among(ROTARY)) real = 0;
       copy16(to + (bytes ? LATENT_PANELS / SHORT_BYTES : LATENT_PANELS) * QueryPanels::PANEL_BYTES, rotary, real);
     }
   }
@@ -70,7 +72,6 @@ DEVICE void widen_row(bool fnuz, u8* q, u32 row) {
 
 // To fp16, in the format's order. Returns a true value over a stored one.
 template <class F> DEVICE float convert_row(bool fp16, u8* q, u32 row) {
-  constexpr u32 MAGNITUDES = 0x7FFF7FFF;
   constexpr int LEAST_EXPONENT = -100;  // for a row of zeros
   u32 part = afresh(threadIdx.x) % PARTS;
   u32 pairs[PANELS][PART_PAIRS];
@@ -83,7 +84,7 @@ template <class F> DEVICE float convert_row(bool fp16, u8* q, u32 row) {
   if (!fp16) {  // bf16 fits fp16 once the row's largest value is brought to FP16_TOP_EXPONENT
     u32 top = 0;
     UNROLL for (int i = 0; i < PANELS * PART_PAIRS; ++i) {
-      top = max_halves(top, pairs[i / PART_PAIRS][i % PART_PAIRS] & MAGNITUDES);
+      top = max_halves(top, pairs[i / PART_PAIRS][i % PART_PAIRS] & PAIR_MAGNITUDES);
     }
     top = max(top >> SHORT_BITS, top & LOW_SHORT);
     UNROLL for (int step = 1; step < PARTS; step *= 2) {

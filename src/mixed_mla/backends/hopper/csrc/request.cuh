@@ -4,6 +4,7 @@
 #include "sizes.cuh"
 
 constexpr u32 MAX_LENGTH = 1 << 30;
+static_assert(!EXTRA || MODE == SLOTS, "only lists of slots are followed by a second cache's");
 
 // Whatever the tensors hold, a request's ranges lie inside them.
 struct Request {
@@ -11,9 +12,23 @@ struct Request {
   int list;                       // under Sparse, which of the entry's lists
   int first, length;              // its first slot, or the first index of its pages
   bool bad;                       // a value was out of range: it gets one token, of NaN
+  int near;                       // with EXTRA, the first cache's tokens. The second's start at the next tile
 
   Request() = default;
   DEVICE Request(const Arguments& args, int number) {
+    read(args, number);
+    if constexpr (EXTRA) {
+      Request far;
+      far.read(source_of(args, 1), number);
+      u32 both = whole_tiles(length) + far.length;
+      bad |= far.bad || both > MAX_LENGTH;
+      near = bad ? 1 : length;
+      length = bad ? 1 : both;
+    }
+  }
+  static DEVICE u32 whole_tiles(u32 tokens) { return (tokens + TILE - 1) / TILE * TILE; }
+
+  DEVICE void read(const Arguments& args, int number) {
     const Shapes& shapes = args.shapes;
     entry = MODE == SLOTS ? shapes.lists.quotient(number) : number;
     list = MODE == SLOTS ? shapes.lists.remainder(number) : 0;
@@ -55,6 +70,7 @@ struct Request {
     first_query = uniform(first_query);
     q_len = uniform(q_len);
     first = uniform(first);
+    if constexpr (EXTRA) near = uniform(near);
     length = uniform(bad ? -1 : length);
     bad = length < 0;
     length = bad ? 1 : length;

@@ -5,7 +5,7 @@
 // differs from that of its row.
 #pragma once
 #include "arguments.cuh"
-#include "sizes.cuh"
+#include "roles.cuh"
 
 constexpr int SCALE_ROW_BYTES = 48;  // as in arguments.py
 constexpr int SCALE_OFFSETS = 4096;
@@ -26,4 +26,21 @@ DEVICE void copy_scale_chunk(const Arguments& args, u8* to, const u8* from, u32 
       to[i] = from[i];
     }
   }
+}
+
+// A token's scales start anywhere in a chunk. Twins copy a chunk of them each. Returns that start.
+DEVICE u32 copy_scales(const Arguments& args, const u8* row, bool real, u8* to) {
+  constexpr int MOST_BYTES = CHUNK_BYTES + 2;
+  static_assert(SCALE_BYTES <= MOST_BYTES, "one byte at most reaches a third chunk");
+  u32 start = real ? u64(row) % CHUNK_BYTES : 0;
+  u32 chunk = in_group() / GROUP_TOKENS;
+  row -= u64(row) % CHUNK_BYTES;
+  u32 left = start + SCALE_BYTES - CHUNK_BYTES * chunk;
+  bool reached = SCALE_BYTES >= CHUNK_BYTES || int(left) > 0;
+  copy_scale_chunk(args, to + CHUNK_BYTES * chunk, row + CHUNK_BYTES * chunk,
+                   real && reached ? min(left, u32(CHUNK_BYTES)) : 0);
+  if (SCALE_BYTES == MOST_BYTES && start == CHUNK_BYTES - 1 && chunk == 1) {
+    copy_scale_chunk(args, to + 2 * CHUNK_BYTES, row + 2 * CHUNK_BYTES, 1);
+  }
+  return start;
 }

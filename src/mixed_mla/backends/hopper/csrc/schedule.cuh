@@ -11,7 +11,7 @@
 struct alignas(CHUNK_BYTES) Split {
   int entry, first_query, first_row, rows;
   int tokens;
-  int seen;                   // how many of the tokens the request's first query sees; each later one sees one more
+  int seen;                   // tokens that the first query sees, and each later one sees one more; with a mask, all do
   int first_worker, workers;  // all who have a share; no workers marks the end of a block's splits
   int rank;                   // this worker's place among them
 
@@ -168,7 +168,7 @@ struct Schedule {
       int from = max(before, 0) * TILE;
       int to = worker == last ? request.length : (before + size) * TILE;
       bool masked = shapes.causal && !request.bad;
-      int seen = masked ? request.length - min(request.q_len - 1, int(MAX_LENGTH)) - from : MAX_LENGTH;
+      int seen = masked ? request.length - min(request.q_len - !MASKED, int(MAX_LENGTH)) - from : MAX_LENGTH;
       Split split;
       split.entry = request.entry;
       split.first_query = request.first_query;

@@ -6,22 +6,26 @@
 DEVICE void multiply_panels(Scores& s, const u8* tile, const u8* q) {
   u64 keys = TilePanels::operand(tile);
   u64 query = QueryPanels::operand(q);
-  async_fence();
-  wgmma_begin();
-  ROLLED for (int panel = 0; panel < PANELS; ++panel) {
-    UNROLL for (int step = 0; step < PANEL_STEPS; ++step) {
+  auto take = [&](int panel, int steps) {
+    UNROLL for (int step = 0; step < steps; ++step) {
       u64 k = advance(keys, panel * TilePanels::PANEL_BYTES + STEP_BYTES * step);
       u64 rows = advance(query, panel * QueryPanels::PANEL_BYTES + STEP_BYTES * step);
       wgmma_shared<IN_FP16, false>(s, UPRIGHT ? rows : k, UPRIGHT ? k : rows, panel | step);
     }
+  };
+  async_fence();
+  wgmma_begin();
+  ROLLED for (int panel = 0; panel < WHOLE_PANELS; ++panel) {
+    take(panel, PANEL_STEPS);
   }
+  take(WHOLE_PANELS, STEPS % PANEL_STEPS);
   wgmma_commit();
 }
 
-// Starts the product. Where tokens are decoded, `near_end()` runs before its last round.
+// Starts the product. `near_end()` runs before its last round where tokens are decoded, and else once it has started.
 template <class NearEnd, class F = Format>
 DEVICE void multiply(Scores& s, Tokens& tokens, Shared& shared, u32 stage, Handoff& handoff, NearEnd near_end) {
-  const u8* tile = shared.tiles[stage];
+  u8* tile = shared.tiles[stage];
   UNROLL for (int half = 0; half < 2; ++half) {
     tokens.marks[half] = shared.marks[stage][token(half)];
   }
@@ -31,6 +35,7 @@ DEVICE void multiply(Scores& s, Tokens& tokens, Shared& shared, u32 stage, Hando
     });
   } else {
     multiply_panels(s, tile, shared.q);
+    near_end();
   }
 }
 
@@ -44,17 +49,5 @@ DEVICE void score(Scores& s, const Tokens& tokens, const Shared& shared) {
     float gain = gains[row_of(i)];
     float mark = __uint_as_float(tokens.marks[half_of(i)]);
     s[i] = Format::RELATIVE_SCORES ? fmaf(s[i] * gain, tokens.largest(half_of(i)), mark) : fmaf(s[i], gain, mark);
-  }
-}
-
-// `seen`: how many of the tile's tokens the request's first query sees. The NaN of a bad page stays.
-DEVICE void mask_causal(Scores& scores, const Shapes& shapes, u32 first_row, int seen) {
-  first_row = afresh(first_row);
-  UNROLL for (int i = 0; i < RESULTS; ++i) {
-    u32 m = token(half_of(i));
-    u32 n = row(row_of(i));
-    u32 its_token = UPRIGHT ? n : m;
-    u32 its_row = UPRIGHT ? m : n;
-    if (int(its_token - shapes.heads.quotient(first_row + its_row)) >= seen) scores[i] -= INF;
   }
 }

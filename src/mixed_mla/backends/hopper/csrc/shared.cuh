@@ -4,7 +4,7 @@
 #include "scale_rows.cuh"
 #include "schedule.cuh"
 
-constexpr int TILE_BYTES = TILE * TOKEN_BYTES;
+constexpr int TILE_BYTES = Format::DECODES ? TILE * TOKEN_BYTES : TilePanels::BYTES;
 constexpr int UNUSED_BYTES = CHUNK_BYTES;  // of an array that the format has no use for: the next stays aligned
 
 // A float4 holds a thread's sums of so many rows.
@@ -24,7 +24,7 @@ struct alignas(LINE_BYTES) Handoff {
 };
 
 // One for each scorer and one for the accumulators, but where 16-bit tiles and their query leave no room.
-constexpr int HANDOFFS = UPRIGHT ? 1 : SCORERS + 1;
+constexpr int HANDOFFS = UPRIGHT && WIDTH > WIDEST_LATENT ? 1 : SCORERS + 1;
 // There only two tiles fit, so each step of tokens is replaced as soon as it has been used.
 constexpr int TILE_PARTS = UPRIGHT ? TILE_STEPS : 1;
 constexpr int SPLITS = 4;
@@ -75,7 +75,10 @@ template <int STAGES> struct SharedWith {
   }
 };
 
-constexpr int MOST_STAGES = 4;
+// Tiles in flight: more only crowd the memory system, and make the first one land later. Narrow ones go by bytes.
+constexpr int NARROWING = WIDEST_LATENT / LATENT;
+constexpr int MOST_IN_FLIGHT = Format::DECODES ? 2 * NARROWING : NARROWING > 2 ? NARROWING : 2;
+constexpr int MOST_STAGES = 2 * MOST_IN_FLIGHT;
 template <int STAGES = MOST_STAGES> constexpr int stages_that_fit() {
   if constexpr (sizeof(SharedWith<STAGES>) <= SHARED_BYTES) {
     return STAGES;
@@ -84,8 +87,8 @@ template <int STAGES = MOST_STAGES> constexpr int stages_that_fit() {
   }
 }
 constexpr int STAGES = stages_that_fit();
-constexpr int IN_FLIGHT = 2;  // tiles: more only crowd the memory system, and make the first one land later
-static_assert(STAGES >= IN_FLIGHT, "shared memory holds the tiles in flight");
+constexpr int IN_FLIGHT = STAGES < MOST_IN_FLIGHT ? STAGES : MOST_IN_FLIGHT;
+static_assert(IN_FLIGHT > 1, "a tile is on its way while another is used");
 static_assert(STAGES >= SCORERS && HANDOFFS >= SCORERS,
               "a scorer that skips the others' turns never gets a whole ring ahead, where a parity means the opposite");
 

@@ -9,6 +9,7 @@
 constexpr int LATENT = LATENT_WIDTH;
 constexpr int ROTARY = ROTARY_WIDTH;
 constexpr int WIDTH = LATENT + ROTARY;
+constexpr int WIDEST_LATENT = 512;
 
 constexpr int BYTE_BITS = 8;
 constexpr u32 LOW_BYTE = (1 << BYTE_BITS) - 1;
@@ -16,6 +17,9 @@ constexpr int SHORT_BYTES = 2;  // a short is a bf16 or an fp16, and two make a 
 constexpr int SHORT_BITS = SHORT_BYTES * BYTE_BITS;
 constexpr u32 LOW_SHORT = (1 << SHORT_BITS) - 1;
 constexpr int BF16_MANTISSA_BITS = MANTISSA_BITS - SHORT_BITS;
+constexpr int FP16_MANTISSA_BITS = 10;
+constexpr int FP16_BIAS = 15;
+constexpr u32 PAIR_MAGNITUDES = 0x7FFF7FFF;
 constexpr int FP16_TOP_EXPONENT = 14;  // a value that is brought to this exponent cannot round to infinity
 
 constexpr int WORD_BYTES = 4;

@@ -15,7 +15,7 @@ constexpr int WIDTH_FOR_TWO = MOST_ROWS ? 4 : 2;
 template <int DEEP> struct Blend {
   static constexpr int SHALLOW = DEEP < USUAL_DEPTH ? DEEP : USUAL_DEPTH;
 
-  uint4 y[DEEP] = {};
+  StoredCell y[DEEP] = {};
   float2 w[DEEP];
 
   DEVICE Blend() {
@@ -42,19 +42,18 @@ template <int DEEP> struct Blend {
       u32 offset = (i ? OWN_PARTIALS * (part + i * lanes) : Partials::index(part)) * sizeof(Partial);
       if (i < count) {
         w[i] = load_relaxed((const float2*)(weights + offset));
-        y[i] = load_relaxed((const uint4*)(cells + offset));
+        y[i] = load_relaxed((const StoredCell*)(cells + offset));
       }
     });
   }
 
   DEVICE bool blank(bool deep) const {
-    constexpr int WORDS = (sizeof(uint4) + sizeof(float2)) / WORD_BYTES;
     u32 top = 0;
     for_each(deep, [&](int i) {
-      u32 words[WORDS] = {y[i].x, y[i].y, y[i].z, y[i].w, __float_as_uint(w[i].x), __float_as_uint(w[i].y)};
-      UNROLL for (int j = 0; j < WORDS; ++j) {
-        top = max(top, words[j]);
+      UNROLL for (int m = 0; m < CELL_PAIRS; ++m) {
+        top = max(top, pair_of(y[i], m));
       }
+      top = max(max(top, __float_as_uint(w[i].x)), __float_as_uint(w[i].y));
     });
     return top == BLANK;
   }
@@ -71,10 +70,9 @@ template <int DEEP> struct Blend {
     for_each(deep, [&](int i) {
       float weight = exp2_fast(w[i].x - top);
       float factor = weight * w[i].y;
-      Cell cell = {y[i].x, y[i].y, y[i].z, y[i].w};
       sum += weight;
       UNROLL for (int j = 0; j < CELL_COLUMNS; ++j) {
-        x[j] = fmaf(unpack(true, cell[j / 2], j % 2), factor, x[j]);
+        x[j] = fmaf(unpack(true, pair_of(y[i], j / 2), j % 2), factor, x[j]);
       }
     });
     ROLLED for (u32 step = WARP / 2; step * lanes >= WARP; step /= 2) {
@@ -127,8 +125,7 @@ DEVICE void merge_slice(const Arguments& args, const Split& split, const Slice& 
     Blend<DEEP> blends[WIDE];
     u16* places[WIDE];
     UNROLL for (int c = 0; c < WIDE; ++c) {
-      places[c] = place_of(args, split, cell(c) / ROW_CELLS, cell(c) / SIDE_CELLS % SIDES, cell(c) / SET_CELLS % WARPS,
-                           cell(c) % SET_CELLS);
+      places[c] = place_of(args, split, cell(c));
     }
     pin(places);
     barrier_wait(&shared.splits_finished, 0);  // looking sooner would only slow this block's own stores

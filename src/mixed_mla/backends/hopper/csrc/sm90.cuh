@@ -28,6 +28,12 @@ DEVICE u32 high_times(u32 x, u32 pair) {
       : "r"(pair));
   return x;
 }
+DEVICE u32 low_times(u32 x, u32 pair) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; mul.rn.f16x2 %0, %0, %1;}"
+      : "+r"(x)
+      : "r"(pair));
+  return x;
+}
 DEVICE u32 high_half(u32 x) {  // as a dot product, which runs beside prmt; a shift would queue with it
   asm("dp2a.lo.u32.u32 %0, %0, 256, 0;" : "+r"(x));
   return x;
@@ -123,6 +129,11 @@ DEVICE float2 load_relaxed(const float2* at) {
   asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "l"(at) : "memory");
   return x;
 }
+DEVICE uint2 load_relaxed(const uint2* at) {
+  uint2 x;
+  asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "l"(at) : "memory");
+  return x;
+}
 DEVICE uint4 load_relaxed(const uint4* at) {
   uint4 x;
   asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -133,6 +144,10 @@ DEVICE uint4 load_relaxed(const uint4* at) {
 }
 DEVICE void store_relaxed(float2* at, float2 x) {
   asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(at), "f"(x.x), "f"(x.y));
+}
+DEVICE void store_relaxed(u32* at, u32 x) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(at), "r"(x)); }
+DEVICE void store_relaxed(uint2* at, uint2 x) {
+  asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(at), "r"(x.x), "r"(x.y));
 }
 DEVICE void store_relaxed(uint4* at, uint4 x) {
   asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};"

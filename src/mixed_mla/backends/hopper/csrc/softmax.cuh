@@ -99,9 +99,9 @@ struct Softmax {
       u32 eight_tokens = 2 * warp() + lane() / MATRIX % 2;
       store_transposed(handoff.p[eight_tokens][2 * i + lane() / (2 * MATRIX) * MATRIX + lane() % MATRIX], pairs);
     }
-    if constexpr (Format::RATIOS > 0) {
+    UNROLL for (int i = 0; i < Format::RATIOS / QUAD; ++i) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        handoff.ratios[in_quad()][token(half)] = tokens.ratios >> SHORT_BITS * half;
+        handoff.ratios[QUAD * i + in_quad()][token(half)] = tokens.ratios[i] >> SHORT_BITS * half;
       }
     }
     async_fence();

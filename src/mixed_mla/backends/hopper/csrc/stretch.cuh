@@ -35,7 +35,8 @@ struct Carry {
   float sums[ROWS * ROW_CELLS][CELL_COLUMNS];  // the stretches' results, weighed by 2^(LSE - top)
   float2 totals[ROWS * ROW_SETS];              // for each set: that top, and the sum of the weights
 };
-static_assert(sizeof(Carry) == sizeof(Partial) + ROWS * (4 * LATENT + LATENT / 8), "scratch.py allots this much");
+static_assert(sizeof(Carry) <= sizeof(Partial) + ROWS * (WORD_BYTES * LATENT + ROW_WEIGHT_BYTES),
+              "scratch.py allots this much");
 
 DEVICE Carry& carry_of(const Arguments& args) {
   return ((Carry*)((Partial*)args.scratch.partials + OWN_PARTIALS * gridDim.x))[blockIdx.x];
@@ -51,8 +52,7 @@ DEVICE void finish_cell(const Arguments& args, const Split& split, u32 cell, con
       pairs[m] = pack(args.shapes.out_type == FP16, x[2 * m] * factor, x[2 * m + 1] * factor);
     }
     if (row >= split.rows) return;
-    store_cell(place_of(args, split, row, cell / SIDE_CELLS % SIDES, cell / SET_CELLS % WARPS, cell % SET_CELLS),
-               pairs);
+    store_cell(place_of(args, split, cell), pairs);
     if (args.lse && cell % ROW_CELLS == 0) store_lse(args, split, row, lse);
     return;
   }
@@ -68,7 +68,7 @@ DEVICE void finish_cell(const Arguments& args, const Split& split, u32 cell, con
     pairs[m] = pack_fp16(x[2 * m] * power_of_two(-exponent), x[2 * m + 1] * power_of_two(-exponent));
   }
   Partial& partial = Partials(args, split).of(split.rank);
-  store_relaxed(partial.cells + cell, as_chunk(pairs));
+  store_relaxed(partial.cells + cell, stored(pairs));
   if (cell % SET_CELLS == 0) {
     store_relaxed(partial.weights[cell / SET_CELLS % ROW_SETS] + row, float2{lse, factor * power_of_two(exponent)});
   }
@@ -84,8 +84,7 @@ __device__ __noinline__ void join_stretch(const Arguments& args, const Split& sp
     u32 cell = base + threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
     float2 weight = load_relaxed(carry.newest.weights[cell / SET_CELLS % ROW_SETS] + cell / ROW_CELLS);
     float2 old = first ? float2{NO_SHIFT, 0} : carry.totals[cell / SET_CELLS];
-    uint4 newest = load_relaxed(carry.newest.cells + cell);
-    Cell pairs = {newest.x, newest.y, newest.z, newest.w};
+    StoredCell newest = load_relaxed(carry.newest.cells + cell);
     float top = fmaxf(old.x, weight.x);
     float decay = exp2_fast(old.x - top);
     float share = exp2_fast(weight.x - top);
@@ -93,7 +92,7 @@ __device__ __noinline__ void join_stretch(const Arguments& args, const Split& sp
     float x[CELL_COLUMNS];
     float* sums = carry.sums[cell];
     UNROLL for (int i = 0; i < CELL_COLUMNS; ++i) {
-      x[i] = fmaf(unpack(true, pairs[i / 2], i % 2), share * weight.y, first ? 0 : sums[i] * decay);
+      x[i] = fmaf(unpack(true, pair_of(newest, i / 2), i % 2), share * weight.y, first ? 0 : sums[i] * decay);
       sums[i] = x[i];
     }
     __syncwarp();  // all have read the totals

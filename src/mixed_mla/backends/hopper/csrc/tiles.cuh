@@ -7,13 +7,13 @@ constexpr int FIRST_CHUNKS = Format::CHUNKS - Format::SEPARABLE_CHUNKS;  // of a
 
 DEVICE void prefetch_tile(const Arguments& args, const Finder& finder) {
   constexpr int LINES = (FIRST_CHUNKS + LINE_CHUNKS - 1) / LINE_CHUNKS;
-  static_assert(LINES % TWINS == 0, "twins take the lines in turn, and neither may ask for one past the token");
   const Shapes& shapes = args.shapes;
   u32 page, in_page;
   if (finder.find(shapes, page, in_page)) return;
   const u8* latent = args.data + shapes.data(page, in_page);
   UNROLL for (int line = 0; line < LINES; line += TWINS) {
-    prefetch(latent + LINE_BYTES * (line + in_group() / GROUP_TOKENS));
+    u32 twin = line + 1 < LINES ? in_group() / GROUP_TOKENS : 0;  // neither may ask for a line past the token
+    prefetch(latent + LINE_BYTES * (line + twin));
   }
   if (!shapes.rope_apart) prefetch(latent + CHUNK_BYTES * (Format::CHUNKS - 1));
 }
@@ -21,16 +21,13 @@ DEVICE void prefetch_tile(const Arguments& args, const Finder& finder) {
 // Token by token. Returns the mark of the Finder's.
 template <class F = Format>
 DEVICE u32 copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Shared& shared, TileTurn tile) {
-  constexpr int LAST = F::LINES - 1;
-  static_assert(LAST > 0 && LAST * LINE_CHUNKS <= FIRST_CHUNKS, "only a thread's last chunk can lie apart");
   static_assert(GROUPS % LINE_CHUNKS == 0, "a thread's tokens have the same skew");
   static_assert(TILE_PARTS == 1 || TILE_PARTS == GROUP_TOKENS, "a thread has a token in each part of a tile");
   const Shapes& shapes = args.shapes;
 
-  // A thread's chunks are `chunk` and those whole lines later. Only the first and the last can lie outside the token.
+  // A thread's chunks are `chunk` and those whole lines later. Those at the ends can lie outside the token.
   int chunk = int(in_group()) - int(F::skew(group()));
-  int last = chunk + LINE_CHUNKS * LAST;
-  bool apart = F::SEPARABLE_CHUNKS && last >= FIRST_CHUNKS;
+  auto below = [&](int i, int end) { return LINE_CHUNKS * (i + 1) <= end || chunk + LINE_CHUNKS * i < end; };
   u8* to = shared.tiles[tile.stage] + afresh(F::offset(group(), 0, chunk & LINE_CHUNKS - 1));
   int to_next_line = F::offset(0, LINE_CHUNKS, 0);
   int to_next_token = F::offset(GROUPS, 0, 0);
@@ -43,21 +40,25 @@ DEVICE u32 copy_tile(const Arguments& args, u32 page, u32 in_page, u32 mark, Sha
     u64 found = __shfl_sync(ALL_LANES, own, j, GROUP);
     int real = found & 1 ? 0 : CHUNK_BYTES;
     const u8* latent = (const u8*)(found & ~1ull) + CHUNK_BYTES * chunk;
-    const u8* tail = latent + LINE_BYTES * LAST;
+    const u8* from[F::LINES];
+    UNROLL for (int i = 0; i < F::LINES; ++i) {
+      from[i] = latent + LINE_BYTES * i;
+    }
     if (F::SEPARABLE_CHUNKS && shapes.rope_apart) {
       const u8* rotary = (const u8*)__shfl_sync(ALL_LANES, u64(own_rotary), j, GROUP);
-      if (apart) tail = rotary + CHUNK_BYTES * (last - FIRST_CHUNKS);
+      UNROLL for (int i = 0; i < F::LINES; ++i) {
+        if (!below(i, FIRST_CHUNKS)) from[i] = rotary + CHUNK_BYTES * (chunk + LINE_CHUNKS * i - FIRST_CHUNKS);
+      }
     }
     if (0 < j && j < TILE_PARTS) shared.tile_ring.wait_empty(tile, j);
-    UNROLL for (int i = 0; i <= LAST; ++i) {
-      if (i == 0 ? chunk >= 0 : i < LAST || last < F::CHUNKS) {
-        copy16(to + j * to_next_token + i * to_next_line, i < LAST ? latent + LINE_BYTES * i : tail, real);
-      }
+    UNROLL for (int i = 0; i < F::LINES; ++i) {
+      if ((i > 0 || chunk >= 0) && below(i, F::CHUNKS))
+        copy16(to + j * to_next_token + i * to_next_line, from[i], real);
     }
   }
   if constexpr (SCALES_APART) {
-    mark |= F::copy_scales(args, args.scales + shapes.scales(page, in_page), !mark,
-                           shared.scale_rows[tile.stage] + Finder::token() * SCALE_ROW_BYTES);
+    mark |= copy_scales(args, args.scales + shapes.scales(page, in_page), !mark,
+                        shared.scale_rows[tile.stage] + Finder::token() * SCALE_ROW_BYTES);
   }
   return mark;
 }

@@ -4,9 +4,8 @@
 #include "upright_scores.cuh"
 
 // A side is taken in bands of columns, each the N of wgmma_wide.
-constexpr int BAND_COLUMNS = 128;
-constexpr int BANDS = SIDE_COLUMNS / BAND_COLUMNS;
-static_assert(SIDE_COLUMNS % BAND_COLUMNS == 0, "a side is whole bands");
+constexpr int BANDS = UPRIGHT ? SIDE_COLUMNS / BAND_COLUMNS : 1;
+static_assert(!UPRIGHT || SIDE_COLUMNS % BAND_COLUMNS == 0, "a side is whole bands");
 static_assert(!UPRIGHT || ACCUMULATORS == SIDES, "an accumulator has one side");
 
 // A thread's results, and its cells of one row.
@@ -53,9 +52,9 @@ DEVICE void pack_cell(Cell& pairs, const UprightOutput& out, int half, int cell,
 
 // Pair m of thread t trades places with pair t of thread m, which gives each thread a chunk of neighbouring columns.
 DEVICE void transpose_in_quad(Cell& pairs) {
-  static_assert(CELL_PAIRS == QUAD);
-  UNROLL for (int bit = 1; bit < QUAD; bit *= 2) {
-    UNROLL for (int m = 0; m < QUAD; ++m) {
+  static_assert(!UPRIGHT || CELL_PAIRS == QUAD);
+  UNROLL for (int bit = 1; bit < CELL_PAIRS; bit *= 2) {
+    UNROLL for (int m = 0; m < CELL_PAIRS; ++m) {
       if (m & bit) continue;
       bool upper = in_quad() & bit;
       u32 got = __shfl_xor_sync(ALL_LANES, upper ? pairs[m] : pairs[m + bit], bit);
@@ -69,14 +68,14 @@ DEVICE void store_output(const Arguments& args, const Split& split, const Uprigh
                          const Handoff& handoff) {
   UNROLL for (int half = 0; half < 2; ++half) {
     u32 row = afresh(upright_row(half));
-    uint4* chunks = (uint4*)place_of(args, split, row, side(0), 0, 0) + in_quad();
+    StoredCell* chunks = (StoredCell*)place_of(args, split, row, side(0), 0, 0) + in_quad();
     float factor = normaliser(handoff, row, unit);
     bool real = row < split.rows;
     UNROLL for (int cell = 0; cell < OWN_CELLS; ++cell) {
       Cell pairs;
       pack_cell(pairs, out, half, cell, factor, args.shapes.out_type == FP16);
       transpose_in_quad(pairs);
-      if (real) chunks[QUAD * cell] = as_chunk(pairs);
+      if (real) chunks[QUAD * cell] = stored(pairs);
     }
   }
 }
@@ -90,12 +89,13 @@ DEVICE void store_partial(Partial& partial, const UprightOutput& out, float unit
       if (half_of(i) == half) bounds[i % 2] += fabsf(out[i / BAND_RESULTS][i % BAND_RESULTS]);
     }
     int exponent = partial_exponent(__float_as_uint(max_in_quad(bounds[0] + bounds[1])) >> SHORT_BITS);
-    uint4* cells = partial.cells + row * ROW_CELLS + side(0) * ROW_CELLS / SIDES + in_quad();
+    StoredCell* cells = partial.cells + row * ROW_CELLS + side(0) * ROW_CELLS / SIDES + in_quad();
     UNROLL for (int cell = 0; cell < OWN_CELLS; ++cell) {
       Cell pairs;
       pack_cell(pairs, out, half, cell, power_of_two(-exponent), true);
-      store_relaxed(cells + QUAD * cell, as_chunk(pairs));
+      store_relaxed(cells + QUAD * cell, stored(pairs));
     }
-    store_relaxed(partial.weights[WARPS * side(0) + in_quad()] + row, weight_of(handoff, row, unit, exponent));
+    store_relaxed(partial.weights[SIDE_SETS * side(0) + in_quad() % SIDE_SETS] + row,
+                  weight_of(handoff, row, unit, exponent));
   }
 }

@@ -17,6 +17,7 @@ DEVICE u64 probabilities(const Handoff& handoff, int step) {
 DEVICE void accumulate_panels(Output& out, const u8* tile, const Handoff& handoff) {
   static_assert(MMA_M == PANEL_COLUMNS, "a strip is a panel");
   u64 values = TilePanels::operand(tile);
+  if constexpr (OWN_SIDES < SIDES) values = advance(values, uniform(side(0)) * STRIPS * TilePanels::PANEL_BYTES);
   wgmma_begin();
   ROLLED for (int step = 0; step < TILE_STEPS; ++step) {
     UNROLL for (int m = 0; m < STRIPS * OWN_SIDES; ++m) {
@@ -34,16 +35,23 @@ template <class F> DEVICE void accumulate_bytes(Output& out, const u8* bytes, co
   constexpr int AHEAD = (AT_ONCE + 1) / 2;
   constexpr int SIDE_PRODUCTS = TILE_STEPS * STRIPS;
   constexpr int SIDE_LOADS = SIDE_PRODUCTS / 2;
-  constexpr int STEP_LOADS = STRIPS / 2;
+  constexpr int LOAD_STRIPS = STRIPS > 1 ? 2 : 1;
+  constexpr int LOAD_TOKENS = WARP / LOAD_STRIPS;
+  constexpr int STEP_LOADS = STRIPS / LOAD_STRIPS;
   constexpr int LOADS = SIDE_LOADS * OWN_SIDES;
-  Fragment words[LOADS];
-  const u8* rows[STEP_LOADS];
-  UNROLL for (int i = 0; i < STEP_LOADS; ++i) {
-    rows[i] = bytes + F::value_offset(lane() % STEP, side(0), 2 * i + lane() / STEP, warp());
+  constexpr bool SIDES_SHARE_LINES = SIDE_COLUMNS < LINE_BYTES;  // so that the shuffle moves a chunk between them
+  constexpr int BASES = SIDES_SHARE_LINES ? OWN_SIDES : 1;
+  Fragment words[LOADS], tail;
+  const u8* rows[BASES][STEP_LOADS];
+  UNROLL for (int i = 0; i < BASES * STEP_LOADS; ++i) {
+    u32 strip = 2 * (i % STEP_LOADS) + lane() / LOAD_TOKENS;
+    rows[i / STEP_LOADS][i % STEP_LOADS] =
+        bytes + F::value_offset(lane() % LOAD_TOKENS, side(i / STEP_LOADS), strip, warp());
   }
   auto read = [&](int i) {
-    u32 offset = F::value_offset(i / STEP_LOADS % TILE_STEPS * STEP, i / SIDE_LOADS, 0, 0);
-    load_transposed(words[i], rows[i % STEP_LOADS] + offset);
+    int own = i / SIDE_LOADS;
+    u32 offset = F::value_offset(i % SIDE_LOADS / STEP_LOADS * LOAD_TOKENS, own / BASES, 0, 0);
+    load_transposed(words[i], rows[own % BASES][i % STEP_LOADS] + offset);
   };
   UNROLL for (int i = 0; i < AHEAD; ++i) {
     read(i);
@@ -52,13 +60,24 @@ template <class F> DEVICE void accumulate_bytes(Output& out, const u8* bytes, co
     Fragment a[AT_ONCE];
     UNROLL for (int product = first; product < first + AT_ONCE; ++product) {
       if (product % 2 == 0 && product / 2 + AHEAD < LOADS) read(product / 2 + AHEAD);
+      int step = product / STRIPS % TILE_STEPS;
+      int strip = product % STRIPS;
+      int own = product / SIDE_PRODUCTS;
       UNROLL for (int later = 0; later < 2; ++later) {
         u32& even = a[product - first][2 * later];
         u32& odd = a[product - first][2 * later + 1];
         F::values(words[product / 2][product % 2 * 2 + later], even, odd);
         if constexpr (F::RATIOS > 0) {
-          u32 pair = product / STRIPS % TILE_STEPS * (STEP / 2) + QUAD * later + in_quad();
-          F::apply_ratios(even, odd, handoff.ratios, side(product / SIDE_PRODUCTS), pair);
+          u32 pair = step * (STEP / 2) + QUAD * later + in_quad();
+          u32 ratios = ((const u32*)handoff.ratios[F::block_of(side(own), strip)])[pair];
+          even = times_fp16(even, ratios);
+          odd = times_fp16(odd, ratios);
+        }
+      }
+      if constexpr (TAIL > 0) {  // the last strip of the last side
+        if (own == OWN_SIDES - 1 && strip == STRIPS - 2) F::read_tail(tail, bytes, step);
+        UNROLL for (int i = 0; i < MATRICES; ++i) {
+          if (own == OWN_SIDES - 1 && strip == STRIPS - 1 && side(own) == SIDES - 1) a[product - first][i] = tail[i];
         }
       }
     }

@@ -21,6 +21,8 @@
 
 static_assert(TOKEN_BYTES % CHUNK_BYTES == 0 && SEPARABLE_BYTES % CHUNK_BYTES == 0, "tokens are copied in chunks");
 
+constexpr int TAIL = CODED < LATENT ? LATENT - CODED : 0;  // the last latent values, which are bf16 among codes
+
 struct Common {
   static constexpr int CHUNKS = TOKEN_BYTES / CHUNK_BYTES;
   static constexpr int SEPARABLE_CHUNKS = SEPARABLE_BYTES / CHUNK_BYTES;

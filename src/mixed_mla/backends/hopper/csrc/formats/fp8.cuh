@@ -2,4 +2,4 @@
 #pragma once
 #include "formats/bytes.cuh"
 
-struct Format : ShuffledBytes<Format> {};
+struct Format : Bytes<Format> {};

@@ -40,8 +40,8 @@ struct Table {
   }
 };
 
-// A thread of a quad widens a quarter of each of its two tokens, half a word to a step: two whole blocks of each
-// side, then half of a rotary block.
+// A thread of a quad widens a quarter of each of its two tokens, half a word to a step: whole latent blocks, then
+// a quarter of the rotary values.
 struct Format : Packed {
   static constexpr bool COPIES_RUNS = true;  // it is bound by instructions, and that takes the fewest
   static constexpr bool WIDENS = true;
@@ -49,15 +49,14 @@ struct Format : Packed {
 
   static constexpr int LATENT_BLOCKS = LATENT / BLOCK;
   static constexpr int SIDE_BLOCKS = LATENT_BLOCKS / SIDES;
-  static constexpr int WHOLE_BLOCKS = LATENT_BLOCKS / QUAD;  // of a thread
-  static constexpr int OWN_BLOCKS = WHOLE_BLOCKS + 1;
+  static constexpr int WHOLE_BLOCKS = LATENT_BLOCKS / QUAD;    // of a thread
+  static constexpr int SIDE_OWN = (WHOLE_BLOCKS + 1) / SIDES;  // those of one side. A lone one may be of either
+  static constexpr int OWN_BLOCKS = WHOLE_BLOCKS + (ROTARY > 0);
+  static constexpr int ROTARY_STEPS = ROTARY > 0 ? ROTARY / STEP : 1;  // never 0, since it divides
   static constexpr int BLOCK_STEPS = 2 * CHUNK_WORDS;  // a step takes half a word, and widens it to a word
-  static constexpr int SIDE_STEPS = LATENT_STEPS / SIDES;
-  static constexpr u32 NAN_SCALE = 0xFF;
   static_assert(ELEMENT_BITS == 4 && CODED == WIDTH && BLOCK == 2 * CHUNK_BYTES, "a chunk is a block of nibbles");
   static_assert(SCALES_APART && SCALE_BYTES == WIDTH / BLOCK, "each block has a byte in `scales`");
-  static_assert(SIDE_BLOCKS == 2 * QUAD && ROTARY / BLOCK == QUAD / 2,
-                "a quad shares out the blocks of 512 latent and 64 rotary values");
+  static_assert(LATENT_BLOCKS % QUAD == 0 && SIDE_OWN <= 2 && ROTARY % BLOCK == 0, "a quad shares out the blocks");
 
   static DEVICE float unit(const u8*) { return Table::UNIT; }
   static DEVICE void keys(u32 word, u32& first, u32& second) {
@@ -70,16 +69,23 @@ struct Format : Packed {
     odd = word & HIGH_BYTES;
   }
 
-  // Thread t of a quad takes blocks in_side(t, 0) and in_side(t, 1) of a side, which keeps the reads of
-  // neighbouring tokens in different banks. In the second product, warp t has the same ones.
-  static DEVICE u32 in_side(u32 t, u32 i) { return t % 2 + t / 2 * QUAD + 2 * i; }
+  // Thread t of a quad takes blocks in_side(t, i) of a side, which keeps the reads of neighbouring tokens in different
+  // banks. In the second product, warp t has the same ones; but where a side is one strip, two warps share a block.
+  static DEVICE u32 in_side(u32 t, u32 i) { return SIDE_OWN > 1 ? t % 2 + t / 2 * QUAD + 2 * i : t; }
   static DEVICE u32 own_block(int i) {
-    return i < WHOLE_BLOCKS ? i / 2 * SIDE_BLOCKS + in_side(in_quad(), i % 2) : LATENT_BLOCKS + in_quad() / 2;
+    if (i >= WHOLE_BLOCKS) return LATENT_BLOCKS + in_quad() * (ROTARY / QUAD) / BLOCK;
+    return i / SIDE_OWN * SIDE_BLOCKS + in_side(in_quad(), i % SIDE_OWN);
   }
-  static DEVICE u32 first_column(u32 warp, int strip) { return BLOCK * in_side(warp, strip / 2) + strip % 2 * WARP_M; }
+  static DEVICE u32 first_column(u32 warp, int strip) {
+    return STRIPS > 1 ? BLOCK * in_side(warp, strip / 2) + strip % 2 * WARP_M : WARP_M * warp;
+  }
+  static DEVICE u32 value_offset(u32 token, u32 side, u32 strip, u32 warp) {
+    return STRIPS > 1 ? widened_offset(token, side, strip, warp)
+                      : widened_offset(token, 0, warp % 2, 2 * side + warp / 2);
+  }
 
-  // Chunk QUAD * i + t of a widened side is the i-th from thread t of a quad.
-  static DEVICE u32 value_offset(u32 token, u32 side, u32 i, u32 t) {
+  // Chunk QUAD * i + t from the start of a widened side is the i-th from thread t of a quad.
+  static DEVICE u32 widened_offset(u32 token, u32 side, u32 i, u32 t) {
     u32 line = token * LATENT + side * SIDE_COLUMNS + i / 2 * LINE_BYTES;
     u32 chunk = (i % 2 * QUAD + t) ^ (token % 2 * QUAD + token / 2 % QUAD);
     return line + chunk * CHUNK_BYTES;
@@ -88,22 +94,15 @@ struct Format : Packed {
   // A panel holds two blocks. Each part goes to the step that widens it, and the word of the thread that does.
   static DEVICE Place query_place(u32 panel, u32 part) {
     constexpr int SIDE_PANELS = LATENT_PANELS / SIDES;
+    if (panel >= LATENT_PANELS) {
+      u32 step = part % ROTARY_STEPS + part / (QUAD * ROTARY_STEPS) * ROTARY_STEPS;
+      return {panel, step * STEP_CHUNKS, part / ROTARY_STEPS % QUAD, false};
+    }
     u32 chunk = part % PANEL_STEPS * STEP_CHUNKS;
-    if (panel >= LATENT_PANELS) return {panel, chunk, part / PANEL_STEPS, false};
+    if (SIDE_OWN == 1)
+      return {panel / 2 * 2 + part / PANEL_STEPS % 2, chunk, part / BLOCK_STEPS + panel % 2 * 2, false};
     u32 to = panel / SIDE_PANELS * SIDE_PANELS + panel % 2 * 2 + part / PANEL_STEPS % 2;
     return {to, chunk, part / BLOCK_STEPS + panel / 2 % 2 * 2, false};
-  }
-
-  // A token's scales start anywhere in a chunk. Twins copy a chunk of them each. Returns that start.
-  static DEVICE u32 copy_scales(const Arguments& args, const u8* row, bool real, u8* to) {
-    static_assert(SCALE_BYTES == CHUNK_BYTES + 2, "one byte at most reaches a third chunk, with 576 values a token");
-    u32 start = real ? u64(row) % CHUNK_BYTES : 0;
-    u32 chunk = in_group() / GROUP_TOKENS;
-    row -= u64(row) % CHUNK_BYTES;
-    copy_scale_chunk(args, to + CHUNK_BYTES * chunk, row + CHUNK_BYTES * chunk,
-                     real ? min(start + SCALE_BYTES - CHUNK_BYTES * chunk, u32(CHUNK_BYTES)) : 0);
-    if (start == CHUNK_BYTES - 1 && chunk == 1) copy_scale_chunk(args, to + 2 * CHUNK_BYTES, row + 2 * CHUNK_BYTES, 1);
-    return start;
   }
 
   // Those of the thread's blocks. `tops` gets the largest for each token.
@@ -118,34 +117,22 @@ struct Format : Packed {
     }
   }
 
-  // The largest of all the quad's scales, for each token.
-  static DEVICE void find_largest(int (&largest)[2], const u32 (&tops)[2], Tokens& tokens) {
-    u32 top = tops[0] + (tops[1] << SHORT_BITS);
-    UNROLL for (int step = 1; step < QUAD; step *= 2) {
-      top = max_halves(top, __shfl_xor_sync(ALL_LANES, top, step));
-    }
-    largest[0] = top & LOW_SHORT;
-    largest[1] = top >> SHORT_BITS;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      tokens.exponents[half] = largest[half] - EXPONENT_BIAS;
-      if (largest[half] == NAN_SCALE) tokens.marks[half] = NAN_BITS;
-    }
-  }
-
   template <class Before> static DEVICE void multiply(Scores& s, Tokens& tokens, const u8* q, const u8* tile,
                                                       const u8* scale_rows, u8* widened, Before before) {
     const u8* first_block = tile + offset(token(0), 0, own_block(0));
-    u8* first_widened[2] = {widened + value_offset(token(0), 0, 0, in_quad()),
-                            widened + value_offset(token(0), 0, 1, in_quad())};
+    u8* first_widened[2] = {widened + widened_offset(token(0), 0, 0, in_quad()),
+                            widened + widened_offset(token(0), 0, 1, in_quad())};
     alignas(CHUNK_BYTES) u32 words[2][OWN_BLOCKS * CHUNK_WORDS], bytes[2][CHUNK_WORDS];
     auto read = [&](int i) {
       UNROLL for (int half = 0; half < 2; ++half) {
         u32* to = words[half] + CHUNK_WORDS * i;
         if (i < WHOLE_BLOCKS) {
-          *(uint4*)to = *(const uint4*)(first_block + offset(MATRIX * half, i / 2 * SIDE_BLOCKS, i % 2 * 2));
+          *(uint4*)to =
+              *(const uint4*)(first_block + offset(MATRIX * half, i / SIDE_OWN * SIDE_BLOCKS, i % SIDE_OWN * 2));
         } else {
           const u8* rotary = tile + offset(token(0), LATENT_BLOCKS, 0) + offset(MATRIX * half, 0, 0);
-          *(uint2*)to = ((const uint2*)rotary)[in_quad()];
+          if (ROTARY == BLOCK) *to = ((const u32*)rotary)[in_quad()];
+          if (ROTARY > BLOCK) *(uint2*)to = ((const uint2*)rotary)[in_quad()];
         }
       }
     };
@@ -158,7 +145,7 @@ struct Format : Packed {
     auto decode = [&](int step, Fragment& a) {
       int block = step / BLOCK_STEPS;
       int word = step % CHUNK_WORDS;
-      if (step % BLOCK_STEPS == BLOCK_STEPS - ROUND) read(block + 1);
+      if (step % BLOCK_STEPS == BLOCK_STEPS - ROUND && block + 1 < OWN_BLOCKS) read(block + 1);
       UNROLL for (int half = 0; half < 2; ++half) {
         u32* wide = bytes[half];
         if (step % 2 == 0) {
@@ -166,7 +153,7 @@ struct Format : Packed {
         }
         if (word == CHUNK_WORDS - 2 && step < LATENT_STEPS) {  // a chunk is whole
           u8* first = first_widened[step / CHUNK_WORDS % 2];
-          *(uint4*)(first + value_offset(MATRIX * half, step / SIDE_STEPS, block % 2 * 2, 0)) = *(uint4*)wide;
+          *(uint4*)(first + widened_offset(MATRIX * half, 0, 2 * block, 0)) = *(uint4*)wide;
         }
         keys(wide[word], a[half], a[2 + half]);
       }

@@ -7,19 +7,18 @@
 //       where a warp's chunk of a strip is, a byte for each column: in the tile, or with WIDENS in `widened`
 //   values(word, even, odd)
 //       makes a pair for each column, of a word of those bytes: two columns of two tokens
-// With RATIOS it has apply_ratios(), and with SCALES_APART, copy_scales(): see scale_rows.cuh.
+// With RATIOS it has block_of(side, strip), which says whose ratios the warp's columns take. With a TAIL, read_tail().
 #pragma once
 #include "formats/common.cuh"
 
 constexpr int ROUND = 4;  // steps that are decoded together
-static_assert(STEPS % ROUND == 0, "a token is whole rounds");
 
 // Tokens follow one another as they do in a contiguous cache, so that a line of global memory lands in one line of
 // shared memory. A copy that straddles two is slower.
 struct Packed : Common {
   static constexpr bool DECODES = true;
   static constexpr bool IN_FP16 = true;
-  static constexpr int LAST_ROUND = STEPS - ROUND;  // its first step
+  static constexpr int LAST_ROUND = (STEPS - 1) / ROUND * ROUND;  // its first step
 
   static constexpr int SKEW_STEP = CHUNKS % LINE_CHUNKS ? CHUNKS & -CHUNKS : LINE_CHUNKS;  // divides every skew
   static constexpr int LINES = (LINE_CHUNKS - SKEW_STEP + CHUNKS + LINE_CHUNKS - 1) / LINE_CHUNKS;
@@ -35,6 +34,21 @@ struct Place {
   bool together;
 };
 
+// Where scales are powers of two: from the largest that each thread of a quad has, to each token's.
+DEVICE void find_largest(int (&largest)[2], const u32 (&tops)[2], Tokens& tokens) {
+  constexpr int NAN_SCALE = 0xFF;
+  u32 top = tops[0] + (tops[1] << SHORT_BITS);
+  UNROLL for (int step = 1; step < QUAD; step *= 2) {
+    top = max_halves(top, __shfl_xor_sync(ALL_LANES, top, step));
+  }
+  largest[0] = top & LOW_SHORT;
+  largest[1] = top >> SHORT_BITS;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    tokens.exponents[half] = largest[half] - EXPONENT_BIAS;
+    if (largest[half] == NAN_SCALE) tokens.marks[half] = NAN_BITS;
+  }
+}
+
 // The first product runs in rounds: one decodes while the last one multiplies. `decode(step, a)` makes a step's
 // operand, and `before(step)` runs between the decoding and the product of a round that starts at that step.
 template <class F, class Decode, class Before>
@@ -42,13 +56,16 @@ DEVICE void multiply_steps(Scores& s, const u8* q, Decode decode, Before before)
   u64 query = QueryPanels::operand(q);
   UNROLL for (int first = 0; first < STEPS; first += ROUND) {
     Fragment a[ROUND];
-    UNROLL for (int i = 0; i < ROUND; ++i) {
+    int count = STEPS - first < ROUND ? STEPS - first : ROUND;
+    UNROLL for (int i = 0; i < count; ++i) {
       decode(first + i, a[i]);
     }
     before(first);
-    pin(a);
+    UNROLL for (int i = 0; i < count; ++i) {
+      pin(a[i]);
+    }
     wgmma_begin();
-    UNROLL for (int step = first; step < first + ROUND; ++step) {
+    UNROLL for (int step = first; step < first + count; ++step) {
       u64 rows = advance(query, QueryPanels::step_offset(step));
       if (step < LATENT_STEPS) {
         wgmma<true>(s, a[step - first], rows, step);
