@@ -21,7 +21,7 @@ from triton.runtime.interpreter import (
 )
 
 from mixed_mla.backends import triton as backend
-from mixed_mla.backends.triton import attend, jit, partials, plan, schedule
+from mixed_mla.backends.triton import attend, jit, masks, partials, plan, schedule
 from mixed_mla.formats.elements import E2M1_SIZES as E2M1
 
 DTYPES = {
@@ -78,7 +78,7 @@ def _interpreting():
             mock.patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: _rewritten(f.fn)(*a, **k)),
             mock.patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.item())),
             mock.patch.object(tl, "inline_asm_elementwise", _gfx950_conversion),
-            *(mock.patch.object(module, "range", loop) for module in (attend, partials, schedule)),
+            *(mock.patch.object(module, "range", loop) for module in (attend, masks, partials, schedule)),
             mock.patch.object(
                 interpreter.interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False)
             ),

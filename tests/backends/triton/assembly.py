@@ -1,6 +1,7 @@
 """Compiles the Triton kernels for a card that need not be here, and reads their assembly.
 
 `python tests/backends/triton/assembly.py gfx950` prints the counts for each format.
+With `256 32` after that, they are for those widths.
 """
 
 import re
@@ -16,7 +17,7 @@ from mixed_mla.backends.triton import jit, plan
 from mixed_mla.backends.triton.elements import BF16, FP16
 from mixed_mla.backends.triton.formats import TRAITS
 from mixed_mla.backends.triton.shapes import Shape
-from mixed_mla.formats import FORMATS
+from mixed_mla.formats import FORMATS, SIZED
 
 NOTABLE = re.compile(
     r"v_mfma|v_cvt_\w*fp[48]|(buffer|global)_load|scratch_|ds_|s_barrier|HMMA|BAR|LD[GSL]|ST[SL]"
@@ -76,12 +77,15 @@ def report(shape):
     per_token = loop.total() * shape.tiling.warps / shape.tokens
     print(
         f"{shape.arch} {shape.format.name} {shape.latent} + {shape.rotary} {shape.mode}: "
-        f"{per_token:.0f} warp instructions a token, {registers} registers, {shared_bytes / 1024:.0f} KB shared\n ",
+        f"{per_token:.0f} warp instructions a token, {registers} registers, "
+        f"{shared_bytes / 1024:.0f} KB shared\n ",
         *(f"{opcode}:{count}" for opcode, count in loop.most_common() if NOTABLE.match(opcode)),
         flush=True,
     )
 
 
 if __name__ == "__main__":
+    widths = tuple(map(int, sys.argv[2:]))
     for format in TRAITS:
-        report(shape_for(sys.argv[1], format))
+        if not widths or (format, *widths) in SIZED:
+            report(shape_for(sys.argv[1], format, widths=widths))

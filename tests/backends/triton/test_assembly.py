@@ -19,6 +19,7 @@ SHARED_KB = {
     "sm_90": 227,
     "sm_100": 227,
 }  # sm_86 shares sm_80's tiles
+SM_SHARED_KB = SHARED_KB | {"sm_80": 164, "sm_90": 228, "sm_100": 228}  # for all of its programs
 RUNS = [shape_for(arch, format) for arch in SHARED_KB for format in ("bf16", "fp8", "mxfp4")]
 OTHERS = [
     shape_for("gfx942", "fp8_fnuz", mode="pages", runs=False),
@@ -28,6 +29,9 @@ OTHERS = [
     shape_for("sm_80", "fp16", "fp8", mode="pages", wide=True),
     shape_for("sm_90", "fp8", mode="pages", runs=False),
     shape_for("sm_100", "fp8_fnuz", "fp8_fnuz", aligned=False),
+    shape_for("gfx950", "fp8_v4", mode="slots", runs=False, sinks=True),
+    shape_for("gfx942", "fp8_fnuz", widths=(256, 0)),
+    shape_for("sm_90", "mxfp4", widths=(128, 32), mode="pages", sinks=True, masked=True),
 ]
 
 
@@ -35,21 +39,21 @@ def count(loop, pattern):
     return sum(times for opcode, times in loop.items() if re.match(pattern, opcode))
 
 
-@pytest.mark.parametrize("shape", RUNS + OTHERS, ids=lambda s: f"{s.arch}-{s.format.name}-{s.mode}")
+@pytest.mark.parametrize(
+    "shape", RUNS + OTHERS, ids=lambda s: f"{s.arch}-{s.format.name}-{s.latent}-{s.mode}"
+)
 def test_the_main_loop_uses_matrix_cores_and_wide_loads_and_spills_nothing(shape):
-    _, shared_bytes, loop = summarise(shape)
+    registers, shared_bytes, loop = summarise(shape)
     lanes = shape.tiling.warps * (64 if shape.amd else 32)
-    values, bits = shape.tokens * shape.latent, shape.format.element.bits
+    values, bits = shape.tokens * (shape.latent - shape.format.tail), shape.format.element.bits
     products = shape.tokens * (2 * shape.latent + shape.rotary) // shape.tiling.warps  # each for 16 rows
     assert count(loop, "v_mfma|HMMA") >= products // {"gfx950": 512, "gfx942": 256}.get(shape.arch, 128)
     assert 128 * lanes * count(loop, r"\w+_load_dwordx4|LDG\S*\.128") >= values * bits
     assert count(loop, "scratch_|LDL|STL") == 0
     assert shared_bytes <= SHARED_KB[shape.arch] << 10
-    if shape.tiling.programs_per_sm > 1:
-        assert (
-            shape.tiling.programs_per_sm * (shared_bytes + 1024)
-            <= (164 if shape.arch == "sm_80" else 228) << 10
-        )
+    if (resident := shape.tiling.programs_per_sm) > 1:
+        assert resident * (shared_bytes + (0 if shape.amd else 1024)) <= SM_SHARED_KB[shape.arch] << 10
+        assert resident * lanes * registers <= (128 if shape.amd else 64) << 10
     if shape.arch == "gfx950" and bits < 16:
         assert count(loop, rf"v_cvt_scalef32_pk_b?f16_fp{bits}") >= values // 2 // lanes
 
@@ -61,5 +65,6 @@ def test_the_small_kernels_compile(arch):
         jit.compile_kernel(kernel, quantize.encoding_of(format, tl.bfloat16), arch, **quantize.OPTIONS)
         for kernel in (quantize.append, quantize.gather)
         for format in formats.FORMATS.values()
+        if format.name != "fp8_block_fnuz"  # which has nothing that the others lack
     ]
     assert all(kernel.asm[binary].startswith(b"\x7fELF") for kernel in compiled)

@@ -50,6 +50,22 @@ def test_layouts_and_queries(layout, options):
         INTERPRETED.check(problem, q=pair(problem.q), cache=rope_apart(problem.cache))
 
 
+@pytest.mark.parametrize(("format", "widths"), [("fp8_v4", {}), ("mxfp4", {"latent": 128, "rotary": 32})])
+def test_gfx942s_narrow_planes_in_stretches_with_sinks_and_a_mask(monkeypatch, format, widths):
+    monkeypatch.setattr(launch.plan, "STRETCH", 64)
+    problem = make_problem(format, [130, 0], heads=3, q_len=4, **widths)
+    with Card("gfx942", sms=1).plugged_in():
+        INTERPRETED.check(replace(problem, sinks=3 + torch.randn(3), mask=torch.rand(2, 4, 4) < 0.5))
+
+
+def test_a_masked_token_leaves_no_trace_of_its_score():
+    problem = make_problem("bf16", [9], heads=2, q_len=2, latent=128, rotary=32)
+    problem = replace(problem, mask=torch.tensor([[[False, True], [False, False]]]))
+    problem.cache.data[7, 128:] = torch.nan
+    with Card(sms=1).plugged_in():
+        INTERPRETED.check(problem)
+
+
 def test_skipping_a_decay_of_one_changes_no_bit(monkeypatch):
     """Only NVIDIA's cards do. With so few rows, some tiles raise a peak and some do not."""
     problem = make_problem("mxfp4", [640], heads=2, score_std=3)
@@ -108,6 +124,14 @@ def test_append_and_dequantize_match_the_definition(format):
     assert_same_bits(values, mla.dequantize(want, slots))
 
 
+def described(monkeypatch, known, widths, **changes):
+    """A new format in the tables, which holds those widths alone."""
+    format = replace(known, widths=widths, holds=(widths,), **changes)
+    monkeypatch.setitem(formats.FORMATS, format.name, format)
+    monkeypatch.setitem(formats.SIZED, (format.name, *widths), format)
+    return format
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "blocks"),
     [
@@ -118,13 +142,13 @@ def test_append_and_dequantize_match_the_definition(format):
 def test_append_and_gather_follow_a_description_that_no_format_has(monkeypatch, name, changes, blocks):
     known = formats.FORMATS[name]
     blocks, widths = replace(known.blocks, **blocks), formats.Widths(256, 32)
-    format = replace(known, name=f"unlike_{name}", blocks=blocks, widths=widths, **changes)
-    monkeypatch.setitem(formats.FORMATS, format.name, format)
+    format = described(monkeypatch, known, widths, name=f"unlike_{name}", blocks=blocks, **changes)
     kv = torch.randn(2, widths.total) * 2 ** (12 * torch.rand(2, widths.total) - 10)
     kv[1, :16], kv[1, 40] = 0, torch.inf
     data, scales = format.encode(kv, None)
     blank = None if scales is None else torch.zeros_like(scales)
-    cache, values = mla.KVCache(torch.zeros_like(data), format.name, scales=blank), torch.empty_like(kv)
+    cache = mla.KVCache(torch.zeros_like(data), format.name, scales=blank, latent=widths.latent)
+    values = torch.empty_like(kv)
     with Card().plugged_in():
         backend.build_append(pool_of(cache), kv.dtype)(cache, kv, None, None)
         backend.build_gather(pool_of(cache), kv.dtype)(cache, values, None, None)
@@ -135,13 +159,15 @@ def test_append_and_gather_follow_a_description_that_no_format_has(monkeypatch, 
 @pytest.mark.parametrize(("name", "block"), [("fp8_block", 64), ("mxfp4", 16)])
 def test_decode_takes_its_widths_from_the_cache_and_its_blocks_from_the_table(monkeypatch, name, block):
     known, widths = formats.FORMATS[name], formats.Widths(256, 64)
-    format = replace(known, name=f"narrow_{name}", blocks=replace(known.blocks, size=block), widths=widths)
-    monkeypatch.setitem(formats.FORMATS, format.name, format)
+    format = described(
+        monkeypatch, known, widths, name=f"narrow_{name}", blocks=replace(known.blocks, size=block)
+    )
     monkeypatch.setitem(launch.TRAITS, format.name, replace(launch.TRAITS[name], block=block))
     monkeypatch.setattr(backend, "SERVES", replace(backend.SERVES, formats=(format.name,), widths=None))
     monkeypatch.setattr(launch.plan, "STRETCH", 64)
     data, scales = format.encode(torch.randn(200, widths.total), None)
-    cache, q = mla.KVCache(data, format.name, scales=scales), torch.randn(1, 2, widths.total).bfloat16()
+    cache = mla.KVCache(data, format.name, scales=scales, latent=widths.latent)
+    q = torch.randn(1, 2, widths.total).bfloat16()
     with Card(sms=2).plugged_in():
         out = mla.decode(q, cache, mla.Ragged(ints([0, 200])), softmax_scale=0.1, backend="triton")
     kv = format.decode(data, scales, torch.float64)

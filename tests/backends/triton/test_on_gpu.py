@@ -19,7 +19,7 @@ def card(gpu):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
-@pytest.mark.parametrize("format", ["fp8", "fp8_fnuz", "fp8_block", "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4", "mxfp4"])
 def test_the_decoders_of_other_cards_run_on_this_one(card, monkeypatch, arch, format):
     from mixed_mla.backends.triton import jit
     from mixed_mla.backends.triton.formats import TRAITS

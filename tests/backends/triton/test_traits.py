@@ -14,8 +14,9 @@ import triton
 from assembly import shape_for
 
 from mixed_mla import formats
+from mixed_mla.backends import contract
 from mixed_mla.backends import triton as backend
-from mixed_mla.backends.triton import SERVES, jit, launch
+from mixed_mla.backends.triton import SERVES, jit, launch, shapes, sinks
 from mixed_mla.backends.triton.elements import ELEMENTS
 from mixed_mla.backends.triton.formats import TRAITS
 from mixed_mla.formats import elements
@@ -38,11 +39,22 @@ def test_the_largest_scales_are_those_that_are_served():
     assert largest == SERVES.largest_scale
 
 
+def test_the_largest_sink_is_the_contracts():
+    assert sinks.LARGEST_SINK.value == contract.LARGEST_SINK
+
+
+def test_each_card_has_tiles_for_each_width_that_is_served():
+    for tilings in shapes.TILINGS.values():
+        assert set(tilings) == {widths.latent for widths in SERVES.widths}
+
+
 @pytest.mark.parametrize("name", TRAITS)
 def test_a_formats_traits_agree_with_its_description(name):
     traits, format = TRAITS[name], formats.FORMATS[name]
     assert traits.element is ELEMENTS[format.element.name]
     assert traits.rotary is (format.rotary and ELEMENTS[format.rotary.name])
+    assert traits.scale is (format.blocks and ELEMENTS[format.blocks.scale.name])
+    assert traits.tail == format.tail
     assert traits.one_scale == format.one_scale
     assert traits.block == (format.blocks.size if format.blocks else 0)
 

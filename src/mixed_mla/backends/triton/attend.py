@@ -35,7 +35,7 @@ def attend_stretch(
     sums = no_sums(C)
     # Ids, and scales of a byte, go a tile ahead: Triton would give up a stage for the ids, and wait for the
     # scales.
-    factors: tl.tuple = 0, 0
+    factors: tl.tuple = 0, 0  # for the latent part and for the rotary one
     if C.format.scales_ahead:
         tops = C.format.load_scales(t, s, place_of(s, ids, start, stop, C), C)
         factors = factors_of(tops, C)

@@ -21,25 +21,39 @@ def seen_by_all(s: Sizes, request: Request, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def by_triangle(
-    s: Sizes, split: Split, first: tl.tensor, stop: tl.tensor, seen: tl.tensor, C: tl.constexpr
+def hide_by_triangle(
+    s: Sizes,
+    split: Split,
+    scores: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    seen: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """The request's first query sees `seen` tokens, and each later one sees one more."""
     later = quotient(split.first_row + tl.arange(0, ROWS), s.heads)
     ends = tl.minimum(seen + tl.minimum(later, MAX_LENGTH - 1), stop) - first
-    return tl.arange(0, C.tokens)[None, :] < ends[:, None]
+    return tl.where(tl.arange(0, C.tokens)[None, :] < ends[:, None], scores, float("-inf"))
 
 
 @triton.jit
-def by_mask(
-    o: Options, s: Sizes, split: Split, first: tl.tensor, stop: tl.tensor, seen: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
-    """The mask has a column for each token after the first `seen`."""
-    query = quotient(split.first_row + tl.minimum(tl.arange(0, ROWS), split.rows - 1), s.heads)
-    rows = o.mask + split.entry.to(tl.int64) * o.mask_entry + query.to(tl.int64) * o.mask_query
-    tokens = first + tl.arange(0, C.tokens)[None, :]
-    cells = pointer(rows, tl.int8)[:, None] + (tokens - seen).to(tl.int64) * o.mask_token
-    return (tl.load(cells, (tokens >= seen) & (tokens < stop), 1) != 0) & (tokens < stop)
+def hide_by_mask(
+    o: Options, s: Sizes, split: Split, scores: tl.tensor,
+    first: tl.tensor, stop: tl.tensor, seen: tl.tensor, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The mask has a column for each token after the first `seen`.
+
+    It is read a query at a time: a load as large as the scores would pull the whole softmax into its layout.
+    """
+    tokens, queries = first + tl.arange(0, C.tokens), quotient(split.first_row + tl.arange(0, ROWS), s.heads)
+    scores = tl.where(tokens[None, :] < stop, scores, float("-inf"))
+    own = pointer(o.mask + split.entry.to(tl.int64) * o.mask_entry, tl.int8)
+    cells, drafts = own + (tokens - seen).to(tl.int64) * o.mask_token, (tokens >= seen) & (tokens < stop)
+    last_row = split.first_row + split.rows - 1
+    for query in range(quotient(split.first_row, s.heads), quotient(last_row, s.heads) + 1):
+        hidden = tl.load(cells + query * o.mask_query, drafts, 1) == 0
+        scores = tl.where((queries == query)[:, None] & hidden[None, :], float("-inf"), scores)
+    return scores
 
 
 @triton.jit
@@ -54,9 +68,8 @@ def hide_unseen(
     # all the scores.
     if (tl.minimum(seen, stop) - first < C.tokens) | (place.bad if C.runs else False):
         if C.masked:
-            visible = by_mask(o, s, split, first, stop, seen, C)
+            scores = hide_by_mask(o, s, split, scores, first, stop, seen, C)
         else:
-            visible = by_triangle(s, split, first, stop, seen, C)
-        scores = tl.where(visible, scores, float("-inf"))
+            scores = hide_by_triangle(s, split, scores, first, stop, seen, C)
         scores = tl.where(place.bad if C.runs else place.bad[None, :], float("nan"), scores)
     return scores

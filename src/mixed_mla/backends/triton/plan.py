@@ -13,6 +13,16 @@ from .shapes import ROWS, Shape
 from .stretches import STRETCH, carry_bytes
 
 MAX_CREW = 32  # programs: 128 heads of 4 queries in one pass
+SIMDS = 4  # in one of AMD's SMs
+SM_REGISTERS = 1 << 16  # in one of NVIDIA's, which gives them to a thread by eights
+
+
+def register_limit(shape: Shape) -> dict[str, int]:
+    """The compiler's option that keeps all of an SM's programs resident, if one is needed."""
+    resident, warps = shape.tiling.programs_per_sm, shape.tiling.warps
+    if shape.amd:
+        return {"waves_per_eu": resident * warps // SIMDS} if resident > 1 else {}
+    return {"maxnreg": SM_REGISTERS // (32 * warps * resident) // 8 * 8} if resident > 2 else {}
 
 
 def kernels(shape: Shape) -> list[tuple[Any, dict[str, Any]]]:
@@ -20,7 +30,15 @@ def kernels(shape: Shape) -> list[tuple[Any, dict[str, Any]]]:
     matrices = {"matrix_instr_nonkdim": 16} if shape.amd else {}
     overlap = {"launch_pdl": True} if shape.overlaps else {}
     return [
-        (attend, {"num_warps": shape.tiling.warps, "num_stages": shape.tiling.stages, **matrices}),
+        (
+            attend,
+            {
+                "num_warps": shape.tiling.warps,
+                "num_stages": shape.tiling.stages,
+                **matrices,
+                **register_limit(shape),
+            },
+        ),
         (combine, {"num_warps": 1, "num_stages": 1, **overlap}),
     ]
 

@@ -23,12 +23,17 @@ def deinterleave(x: tl.tensor, PLANES: tl.constexpr) -> tl.tuple:
         planes: tl.tuple = (x,)
     elif PLANES == 2:
         planes = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
-    else:
-        tl.static_assert(PLANES == 4)
+    elif PLANES == 4:
         even, odd = x.reshape(x.shape[0], x.shape[1] // 4, 2, 2).split()
         plane0, plane2 = even.split()
         plane1, plane3 = odd.split()
         planes = (plane0, plane1, plane2, plane3)
+    else:
+        even, odd = deinterleave(x, 2)
+        evens, odds = deinterleave(even, PLANES // 2), deinterleave(odd, PLANES // 2)
+        planes = ()
+        for j in tl.static_range(PLANES // 2):
+            planes += (evens[j], odds[j])
     return planes
 
 

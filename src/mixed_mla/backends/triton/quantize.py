@@ -60,7 +60,7 @@ class Part:
     @property
     def padded(self) -> int:
         """In registers, where every width is a power of two."""
-        return 1 << (self.width - 1).bit_length()
+        return triton.next_power_of_2(self.width)
 
 
 @dataclass(frozen=True)
@@ -110,30 +110,40 @@ def row_of(a: Transfer, address: tl.tensor, strides: SlotStrides, slot: tl.tenso
 
 
 @triton.jit
-def load_cells(
-    row: tl.tensor, TYPE: tl.constexpr, VALUES: tl.constexpr, ALIGNED: tl.constexpr, P: tl.constexpr
+def cells(
+    address: tl.tensor, TYPE: tl.constexpr, COUNT: tl.constexpr, ALIGNED: tl.constexpr = True
 ) -> tl.tensor:
-    """A cell for each so many VALUES of the part, and zeros for its padding."""
-    columns = tl.arange(0, P.padded // VALUES)[None, :]
-    cells = pointer(row, TYPE, ALIGNED) + columns
-    return tl.load(cells, columns < P.width // VALUES, 0.0) if P.width < P.padded else tl.load(cells)
+    return pointer(address, TYPE, ALIGNED) + tl.arange(0, COUNT)[None, :]
 
 
 @triton.jit
-def store_cells(row: tl.tensor, x: tl.tensor, ALIGNED: tl.constexpr, P: tl.constexpr) -> None:
-    """All but the part's padding."""
-    columns = tl.arange(0, x.shape[1])[None, :]
-    real = columns < x.shape[1] * P.width // P.padded if P.width < P.padded else None
-    tl.store(pointer(row, x.dtype, ALIGNED) + columns, x, real)
+def code_cells(row: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return cells(row, P.element.cell, P.padded * P.element.bits // P.element.cell.primitive_bitwidth)
 
 
 @triton.jit
-def scale_row(a: Transfer, slot: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def scale_cells(a: Transfer, slot: tl.tensor, P: tl.constexpr) -> tl.tensor:
     if P.blocks.apart:
         row = row_of(a, a.scales, a.scale_strides, slot)
     else:
         row = row_of(a, a.data, a.data_strides, slot)
-    return row + P.blocks.start
+    return cells(row + P.blocks.start, P.blocks.scale.cell, P.padded // P.blocks.size, False)
+
+
+@triton.jit
+def in_memory(at: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Which of the cells of a part, or of its scales, are not padding."""
+    return tl.arange(0, at.shape[1])[None, :] < at.shape[1] * P.width // P.padded
+
+
+@triton.jit
+def load_cells(at: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return tl.load(at, in_memory(at, P), 0.0) if P.width < P.padded else tl.load(at)
+
+
+@triton.jit
+def store_cells(at: tl.tensor, x: tl.tensor, P: tl.constexpr) -> None:
+    tl.store(at, x, in_memory(at, P) if P.width < P.padded else None)
 
 
 @triton.jit
@@ -152,29 +162,27 @@ def store_part(a: Transfer, slot: tl.tensor, row: tl.tensor, x: tl.tensor, P: tl
         x = tl.div_rn(x, tl.load(pointer(a.scales, tl.float32)))
     if P.blocks is not None:
         scales, reciprocals = block_scales(x, P.blocks)
-        store_cells(scale_row(a, slot, P), P.blocks.scale.encode(scales).to(P.blocks.scale.cell), False, P)
+        store_cells(scale_cells(a, slot, P), P.blocks.scale.encode(scales).to(P.blocks.scale.cell), P)
         x *= spread(reciprocals, P.blocks.size)
-    store_cells(row, P.element.encode(x).to(P.element.cell), True, P)
+    store_cells(code_cells(row, P), P.element.encode(x).to(P.element.cell), P)
 
 
 @triton.jit
 def load_part(a: Transfer, slot: tl.tensor, row: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    PACKED: tl.constexpr = P.element.cell.primitive_bitwidth // P.element.bits
-    x = P.element.decode(load_cells(row, P.element.cell, PACKED, True, P))
+    x = P.element.decode(load_cells(code_cells(row, P), P))
     if P.one_scale:
         x *= tl.load(pointer(a.scales, tl.float32))
     if P.blocks is not None:
-        scales = load_cells(scale_row(a, slot, P), P.blocks.scale.cell, P.blocks.size, False, P)
-        x *= spread(P.blocks.scale.decode(scales), P.blocks.size)
+        x *= spread(P.blocks.scale.decode(load_cells(scale_cells(a, slot, P), P)), P.blocks.size)
     return x
 
 
 @triton.jit
 def append(a: Transfer, C: tl.constexpr) -> None:
     token, slot = tl.program_id(0).to(tl.int64), slot_of(a)
-    latent = load_cells(a.latent + token * a.latent_stride, C.dtype, 1, False, C.latent)
+    latent = load_cells(cells(a.latent + token * a.latent_stride, C.dtype, C.latent.padded, False), C.latent)
     if C.rotary is not None:
-        rotary = load_cells(a.rotary + token * a.rotary_stride, C.dtype, 1, False, C.rotary)
+        rotary = tl.load(cells(a.rotary + token * a.rotary_stride, C.dtype, C.rotary.width, False))
     if (slot >= 0) & (slot < a.slot_count):
         store_part(a, slot, row_of(a, a.data, a.data_strides, slot), latent.to(tl.float32), C.latent)
         if C.rotary is not None:
@@ -187,11 +195,12 @@ def gather(a: Transfer, C: tl.constexpr) -> None:
     nothing = tl.where(slot == -1, 0.0, float("nan"))
     latent = tl.broadcast_to(nothing, (1, C.latent.padded))
     if C.rotary is not None:
-        rotary = tl.broadcast_to(nothing, (1, C.rotary.padded))
+        rotary = tl.broadcast_to(nothing, (1, C.rotary.width))
     if (slot >= 0) & (slot < a.slot_count):
         latent = load_part(a, slot, row_of(a, a.data, a.data_strides, slot), C.latent)
         if C.rotary is not None:
             rotary = load_part(a, slot, row_of(a, a.rope, a.rope_strides, slot), C.rotary)
-    store_cells(a.latent + token * a.latent_stride, latent.to(C.dtype), True, C.latent)
+    row = cells(a.latent + token * a.latent_stride, C.dtype, C.latent.padded)
+    store_cells(row, latent.to(C.dtype), C.latent)
     if C.rotary is not None:
-        store_cells(a.rotary + token * a.rotary_stride, rotary.to(C.dtype), True, C.rotary)
+        tl.store(cells(a.rotary + token * a.rotary_stride, C.dtype, C.rotary.width), rotary.to(C.dtype))

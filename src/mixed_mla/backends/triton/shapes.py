@@ -19,12 +19,30 @@ class Tiling(NamedTuple):
     warps: int = 4
 
 
-# For 16-bit values, and for packed ones. Only sm_90's were timed; the others were chosen from their assembly.
+# By latent width: for 16-bit values, and for packed ones. Only sm_90's at 512 were timed; the others were
+# chosen from their assembly. Narrow tokens keep as many bytes in flight by more programs, or by longer tiles,
+# but none is longer than the usual page of 64, so that it stays a run.
 TILINGS = {
-    "sm_80": (Tiling(32, 3, 1), Tiling(32, 3, 2)),
-    "sm_90": (Tiling(32, 3, 2), Tiling(32, 3, 2)),
-    "gfx942": (Tiling(64, 1, 1), Tiling(64, 2, 1)),
-    "gfx950": (Tiling(64, 2, 1), Tiling(64, 2, 1)),
+    "sm_80": {
+        512: (Tiling(32, 3, 1), Tiling(32, 3, 2)),
+        256: (Tiling(32, 3, 2), Tiling(64, 3, 2)),
+        128: (Tiling(64, 3, 2), Tiling(64, 3, 3)),
+    },
+    "sm_90": {
+        512: (Tiling(32, 3, 2), Tiling(32, 3, 2)),
+        256: (Tiling(64, 3, 2), Tiling(64, 3, 2)),
+        128: (Tiling(64, 3, 3), Tiling(64, 3, 3)),
+    },
+    "gfx942": {
+        512: (Tiling(64, 1, 1), Tiling(64, 2, 1)),
+        256: (Tiling(64, 1, 2), Tiling(64, 2, 2)),
+        128: (Tiling(64, 2, 2), Tiling(64, 2, 2)),
+    },
+    "gfx950": {
+        512: (Tiling(64, 2, 1), Tiling(64, 2, 1)),
+        256: (Tiling(64, 2, 2), Tiling(64, 2, 2)),
+        128: (Tiling(64, 2, 3), Tiling(64, 2, 3)),
+    },
 }
 
 
@@ -58,7 +76,7 @@ class Shape:
     def tiling(self) -> Tiling:
         """B200 and B300 have sm_90's shared memory. Other cards take the tiles that need least."""
         other = "gfx942" if self.amd else "sm_90" if self.arch.startswith("sm_10") else "sm_80"
-        return TILINGS.get(self.arch, TILINGS[other])[self.format.element.bits < 16]
+        return TILINGS.get(self.arch, TILINGS[other])[self.latent][self.format.element.bits < 16]
 
     @property
     def tokens(self) -> int:

@@ -71,7 +71,7 @@ def factors_of(stored: tl.tuple, C: tl.constexpr) -> tl.tuple:
     if C.format.scaled_operands:
         factors = [C.decoder.factors(scales) for scales in stored]
     else:
-        factors = [C.format.scale.decode(scales) * C.decoder.unit for scales in stored]
+        factors = [C.format.scale.decode(scales) for scales in stored]
     return factors
 
 
@@ -105,8 +105,8 @@ def load_tile(t: Tensors, s: Sizes, place: Place, factors: tl.tuple, C: tl.const
     WIDTH: tl.constexpr = C.group_width
     BYTES: tl.constexpr = WIDTH * C.format.element.bits // 8
     latent = [load_planes(t.data + g * BYTES, s.data, place, factors[0], WIDTH, C) for g in C.group_numbers]
-    scales = factors
-    if C.format.scaled_products and not C.format.scales_ahead:
-        blocks = C.format.load_scales(t, s, place, C) * C.decoder.unit
-        scales = [x.T for x in deinterleave(blocks, C.groups)]
+    scales: tl.tuple = 0
+    if C.format.scaled_products:
+        blocks = factors[0] if C.format.scales_ahead else C.format.load_scales(t, s, place, C)[0]
+        scales = [x.T for x in deinterleave(blocks * C.decoder.unit, blocks.shape[1])]
     return Tile(latent, scales, load_rotary(t, s, place, factors, C) if C.format.tail else 0)

@@ -27,9 +27,10 @@ def load_words(
     C: tl.constexpr,
     ALIGNED: tl.constexpr = True,
 ) -> tl.tensor:
-    """The first COUNT of each token's row."""
+    """The first COUNT of each token's row, and zeros up to a power of two."""
+    PADDED: tl.constexpr = triton.next_power_of_2(COUNT)
     start = address + place.page.to(tl.int64) * strides.page + place.in_page.to(tl.int64) * strides.slot
-    rows, columns = pointer(start, WORD, ALIGNED), tl.arange(0, COUNT)[None, :]
+    rows, columns = pointer(start, WORD, ALIGNED), tl.arange(0, PADDED)[None, :]
     if C.runs:  # these steps tell Triton that the offsets are small, and what divides them
         step = strides.slot.to(tl.int32) & (LONGEST_STEP - 1)
         if ALIGNED:
@@ -37,7 +38,10 @@ def load_words(
         words = rows + (tl.arange(0, C.tokens)[:, None] * step + columns)
     else:
         words = rows[:, None] + columns
-    return tl.load(words, place.real[:, None], 0.0)
+    real = place.real[:, None]
+    if COUNT < PADDED:
+        real &= columns < COUNT
+    return tl.load(words, real, 0.0)
 
 
 @triton.jit

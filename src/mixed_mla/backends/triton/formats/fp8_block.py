@@ -13,8 +13,8 @@ from .fp8 import e4m3_decoder, fnuz_decoder
 
 
 @triton.jit
-def load_scales_after_codes(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tensor:
-    return load_words(t.data + C.latent, s.data, place, C.latent // C.format.block, tl.float32, C)
+def load_scales_after_codes(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tuple:
+    return (load_words(t.data + C.latent, s.data, place, C.groups, tl.float32, C),)
 
 
 FP8_BLOCK = Traits(

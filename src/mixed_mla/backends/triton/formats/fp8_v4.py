@@ -4,27 +4,37 @@ import triton
 import triton.language as tl
 
 from ..arguments import Sizes, Tensors
-from ..elements import BF16, E4M3, E8M0, FP16
-from ..traits import Traits
+from ..elements import BF16, E4M3, E8M0, FP16, fp8_by_bits
+from ..traits import Decoder, Traits, is_amd
 from ..words import Place, load_words
 from .fp8 import e4m3_decoder
 
 
 @triton.jit
-def load_e8m0_columns(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tuple:
-    """One at a time: their count is no power of two, and a row may end with the last."""
-    return [load_words(t.scales + g, s.scales, place, 1, tl.uint8, C, False).T for g in C.group_numbers]
+def load_scales_apart(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tuple:
+    return (load_words(t.scales, s.scales, place, C.groups, tl.uint8, C, False),)
+
+
+@triton.jit
+def e4m3_by_bytes(words: tl.tensor, factors: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+    return fp8_by_bits(words.to(tl.int16) << 8, False)
+
+
+def narrow_e4m3_decoder(arch: str) -> Decoder:
+    """AMD's four warps take 16 columns each, so they cannot share out half a block: it stays one plane."""
+    usual = e4m3_decoder(arch)
+    return Decoder(tl.int8, e4m3_by_bytes, unit=usual.unit) if is_amd(arch) and usual.planes > 1 else usual
 
 
 FP8_V4 = Traits(
     "fp8_v4",
     element=E4M3,
     operand=FP16,
-    decoder_on=e4m3_decoder,
+    decoder_on=narrow_e4m3_decoder,
     block=64,
     scaled_products=True,
     scale=E8M0,
-    load_scales=load_e8m0_columns,
+    load_scales=load_scales_apart,
     rotary=BF16,
     tail=64,
 )
