@@ -46,6 +46,30 @@ def test_keys_and_values_are_the_stock_ones(model, format, rotate):
             assert relative_error(one, other) < BOUNDS[format] / 2
 
 
+@pytest.mark.parametrize(
+    ("format", "rotate", "widths", "stored", "size"),
+    [
+        ("fp16", True, (256, 32), (256, 32), 576),
+        ("fp16", False, (96, 16), (128, 32), 320),
+        ("fp8", True, (128, 64), (128, 64), 192),
+        ("fp8_block", False, (256, 32), (512, 32), 592),
+        ("mxfp4", True, (256, 32), (256, 32), 144),
+    ],
+)
+def test_a_token_is_stored_at_the_least_widths_that_the_format_holds(
+    device, format, rotate, widths, stored, size
+):
+    def run(model):
+        caches.append(fill(model))
+        return go_on(model, caches[-1])
+
+    model, caches = build(kv_lora_rank=widths[0], qk_rope_head_dim=widths[1]).to(device.device), []
+    assert against_stock(model, run, format, rotate=rotate) < BOUNDS[format]
+    kv = caches[-1].layers[0].kv
+    assert (kv.latent, kv.data[0, 0].nbytes) == (stored[0], size)
+    assert mla.dequantize(kv).shape[-1] == sum(stored)
+
+
 def evict(layer):
     layer.keys = layer.keys[:, :, 5:]
     layer.values = layer.values[:, :, 5:]
@@ -113,6 +137,15 @@ def test_the_layers_that_the_first_release_saved_open():
         layer = saved["layers"][format]
         assert (layer.format.name, layer.get_seq_length()) == (format, 1)
         assert relative_error(layer.keys[..., :32], saved["keys"]) < bound
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+def test_narrow_layers_that_were_saved_padded_to_576_go_on(device, format):
+    saved = torch.load(Path(__file__).with_name("layers_padded.pt"), device.device, weights_only=False)
+    layer, (keys, values) = saved["layers"][format], saved["parts"]
+    layer.update(*(x[:, :, :1].repeat(1, 1, 17, 1) for x in (keys, values)))
+    for got, want in (layer.keys, keys), (layer.values, values):
+        assert relative_error(got, want[:, :, [0, 1] + [0] * 17]) < {"fp8": 0.04, "mxfp4": 0.15}[format]
 
 
 def test_a_layer_that_was_saved_with_one_fp8_scale_opens(model):

@@ -1,6 +1,5 @@
 """Each of transformers' families with latent attention gives the stock logits, or is refused by name."""
 
-import copy
 from importlib import import_module
 from pathlib import Path
 
@@ -8,23 +7,25 @@ import pytest
 import torch
 from transformers_support import (
     BOUNDS,
+    EXPERTS,
     IDS,
+    SIZES,
     SMALL,
+    TOP_K,
     against_stock,
     build,
+    config_of,
     count_decodes,
     enable,
     fill,
     go_on,
     last_attention,
+    steps,
     transformers,
 )
 
 from mixed_mla.testing import relative_error
 
-SIZES = {"q_lora_rank": 32, "num_key_value_heads": 4, "qk_nope_head_dim": 32, "v_head_dim": 16}
-EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-EXPERTS |= {"n_group": 1, "topk_group": 1}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense"] * 2}
 HYBRID |= {"linear_head_dim": 16, "linear_num_heads": 2}
 # Its queries grow with the position, but only beyond the original length.
@@ -43,16 +44,6 @@ SERVED = {
     "mistral4": EXPERTS | {"max_position_embeddings": 64, "rope_parameters": GROWING},
     "youtu": {},
 }
-TOP_K = {  # with the name of the model type of its text part
-    "axk2": "axk2",
-    "deepseek_v32": "deepseek_v32",
-    "dots3_note": "dots3_note_text",
-    "glm5_next": "glm5_next_text",
-    "glm_moe_dsa": "glm_moe_dsa",
-    "hy_v4": "hy_v4",
-    "hy_v4_vl": "hy_v4_vl_text",
-    "mistral_large4": "mistral_large4_text",
-}
 
 
 @pytest.fixture(autouse=True)
@@ -61,26 +52,10 @@ def no_grad():
         yield
 
 
-def config_of(kind, **options):
-    if kind not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {kind}")
-    return transformers.AutoConfig.for_model(kind, **copy.deepcopy(options))
-
-
 def build_family(kind, device, **changes):
     config = config_of(kind, **SMALL | SIZES | SERVED[kind] | changes)
     family = import_module(f"transformers.models.{kind}")
     return getattr(family, type(config).__name__.replace("Config", "ForCausalLM"))(config).to(device).eval()
-
-
-def steps(model):
-    """The logits of each step of a left-padded batch, but for the prompt's."""
-    ids = IDS.to(model.device)
-    mask = torch.arange(44, device=model.device) >= ids.new_tensor([[0], [9]])
-    cache, logits = model(ids[:, :40], mask[:, :40], use_cache=True).past_key_values, []
-    for end in 41, 42, 44:
-        logits.append(model(ids[:, 40 + len(logits) : end], mask[:, :end], past_key_values=cache).logits)
-    return torch.cat(logits, 1)
 
 
 def test_every_family_is_listed():
@@ -137,11 +112,10 @@ def test_a_hybrid_cache_is_refused_after_a_failed_pass_until_it_is_reset(device)
     assert torch.equal(go_on(model, cache, 20), model(IDS.to(model.device)[:, :20]).logits)
 
 
-@pytest.mark.parametrize("kind", [*TOP_K.values(), "deepseek_v4"])
-def test_another_family_is_refused_by_name(kind):
+def test_deepseek_v4_is_refused_by_name():
     with torch.device("meta"):
-        model = transformers.AutoModel.from_config(config_of(kind))
-    with pytest.raises((TypeError, ValueError), match=f"'{kind}'.*indexer|is a DeepseekV4Model"):
+        model = transformers.AutoModel.from_config(config_of("deepseek_v4"))
+    with pytest.raises(TypeError, match="'deepseek_v4' has no kv_b_proj"):
         enable(model)
 
 

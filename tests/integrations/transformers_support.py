@@ -22,8 +22,22 @@ MODELS = {
     "v3_yarn": ("DeepseekV3Config", {"rope_parameters": YARN, "max_position_embeddings": 2560}),
     "v3_narrow": ("DeepseekV3Config", {"kv_lora_rank": 96, "qk_rope_head_dim": 16, "rope_interleave": False}),
 }
+SIZES = {"q_lora_rank": 32, "num_key_value_heads": 4, "qk_nope_head_dim": 32, "v_head_dim": 16}
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EXPERTS |= {"n_group": 1, "topk_group": 1}
+TOP_K = {  # with the name of the model type of its text part
+    "axk2": "axk2",
+    "deepseek_v32": "deepseek_v32",
+    "dots3_note": "dots3_note_text",
+    "glm5_next": "glm5_next_text",
+    "glm_moe_dsa": "glm_moe_dsa",
+    "hy_v4": "hy_v4",
+    "hy_v4_vl": "hy_v4_vl_text",
+    "mistral_large4": "mistral_large4_text",
+}
 # Relative L2 in the logits. The first two are rounding alone.
-BOUNDS = {"bf16": 1e-2, "fp16": 2e-3, "fp8": 0.1, "fp8_fnuz": 0.1, "fp8_block": 0.1, "mxfp4": 0.4}
+BOUNDS = {"bf16": 1e-2, "fp16": 2e-3, "fp8": 0.1, "fp8_fnuz": 0.1, "mxfp4": 0.4}
+BOUNDS |= {"fp8_block": 0.1, "fp8_block_fnuz": 0.1}
 IDS = torch.randint(1, 97, (2, 44), generator=torch.Generator().manual_seed(3))
 
 
@@ -33,6 +47,12 @@ def build(name="v3_yarn", **changes):
     options |= {"qk_nope_head_dim": 24, "v_head_dim": 16}
     config = getattr(transformers, kind)(**copy.deepcopy(options | changes))
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def config_of(kind, **options):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
+    return transformers.AutoConfig.for_model(kind, **copy.deepcopy(options))
 
 
 def last_attention(model):
@@ -52,6 +72,16 @@ def go_on(model, cache, count=2, **options):
     """The logits of the next tokens."""
     ids = ids_for(model)[:, cache.get_seq_length() :][:, :count]
     return model(ids, past_key_values=cache, **options).logits
+
+
+def steps(model):
+    """The logits of each step of a left-padded batch, but for the prompt's."""
+    ids = IDS.to(model.device)
+    mask = torch.arange(44, device=model.device) >= ids.new_tensor([[0], [9]])
+    cache, logits = model(ids[:, :40], mask[:, :40], use_cache=True).past_key_values, []
+    for end in 41, 42, 44:
+        logits.append(model(ids[:, 40 + len(logits) : end], mask[:, :end], past_key_values=cache).logits)
+    return torch.cat(logits, 1)
 
 
 def lengths(cache):

@@ -19,6 +19,10 @@ from . import attention, body, checks, patches, stock, trial
 __all__ = ["disable", "enable"]
 
 BATCHING = "init_continuous_batching"  # where `generate_batch` starts. Later, a thread swallows any error
+NOT_V4 = (
+    " Model type 'deepseek_v4' has no kv_b_proj or expand_kv, and attends to a window and to compressed "
+    "tokens that it keeps in cache layers of its own."
+)
 
 
 def _refuse_batching(model: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -48,17 +52,21 @@ def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None) -> A
     if rotate not in (None, True, False):
         raise TypeError(f"rotate is {rotate!r}; expected True, False or None.")
     bodies = stock.bodies(model) if isinstance(model, torch.nn.Module) else []
-    modules = [module for each in bodies for module in stock.attentions(each)]
+    modules = [
+        module for each in bodies for module in stock.attentions(each) if not stock.is_windowed(module)
+    ]
     if not bodies:
         raise TypeError(
             f"model is a {type(model).__name__}; expected one of transformers' own models with latent "
             "attention and a kv_b_proj, such as DeepSeek-V2 or V3."
+            + NOT_V4
+            * (getattr(getattr(model, "config", None), "model_type", None) == "deepseek_v4")
         )
     if not modules:
         raise ValueError("No self_attn of the model is transformers' own, so none has a kv_b_proj to absorb.")
     for module in modules:
         checks.check_module(module)
-    for module in {type(module): module for module in modules}.values():
+    for module in {(type(module), module.qk_rope_head_dim): module for module in modules}.values():
         trial.check(module)
 
     for each in bodies:

@@ -8,7 +8,8 @@ import torch
 from transformers import DynamicCache
 
 from . import attention, checks, patches, stock
-from .cache import MAX_QUERIES, LatentLayer, adopt, is_recurrent
+from .adoption import adopt, is_recurrent
+from .cache import MAX_QUERIES, LatentLayer
 from .step import Step
 
 
@@ -18,32 +19,37 @@ def _wants_cache(body: Any, given: dict[str, Any]) -> bool:
     return wanted and not (body.gradient_checkpointing and body.training)
 
 
-def _prepare_attention(body: Any, decodes: bool) -> None:
+def _attentions(body: Any) -> list[Any]:
     """Modules may have been changed or replaced since `enable`."""
+    modules: list[Any] = []
     for layer in body.layers:
-        own: Any = getattr(layer, "self_attn", None)
-        for module in own if isinstance(own, torch.nn.ModuleList) else [own]:
-            if stock.is_attention(module):
-                if not patches.in_force(module):
-                    attention.patch(module)
-                if decodes:
-                    checks.check_module(module)
+        own = getattr(layer, "self_attn", None)
+        modules += own if isinstance(own, torch.nn.ModuleList) else [own]
+    return [module for module in modules if stock.is_attention(module)]
 
 
-def _attempt(run: Callable[[], Any], layers: list[LatentLayer], step: Step, recurrent: bool = False) -> Any:
+def _prepare_attention(module: Any, decodes: bool) -> None:
+    if not patches.in_force(module):
+        attention.patch(module)
+    if decodes:
+        checks.check_module(module)
+
+
+def _attempt(run: Callable[[], Any], layers: list[LatentLayer], step: Step, tears: bool = False) -> Any:
     """The result. If there is none, or the step says to repeat, the layers are left at their old lengths."""
-    states, result = [(layer.length, layer.history) for layer in layers], None
+    marks, result = [layer.mark() for layer in layers], None
     for layer in layers:
         layer.step = step
     try:
         outcome = run()
         result = None if step.must_repeat() else outcome
     finally:
-        for layer, (length, history) in zip(layers, states, strict=True):
+        for layer, mark in zip(layers, marks, strict=True):
             layer.step = None
             if result is None:
-                layer.length, layer.history, layer._lent = length, history, None
-                layer.is_torn = recurrent
+                for name, value in mark.items():
+                    setattr(layer, name, value)
+                layer.is_torn = tears
     return result
 
 
@@ -65,18 +71,22 @@ def _forward(
         cache = DynamicCache(config=body.config)
         args, kwargs = (), stock.with_cache(parameters, given, cache)
 
-    layers = adopt(cache, body.config.num_hidden_layers, format, rotate)
+    modules = _attentions(body)
+    windowed = [module.layer_idx for module in modules if stock.is_windowed(module)]
+    layers = adopt(cache, body.config.num_hidden_layers, windowed, format, rotate)
     inputs = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
     decodes = inputs is not None and layers[0].length > 0 and inputs.shape[1] <= MAX_QUERIES
-    _prepare_attention(body, decodes)
+    for module in modules:
+        if not stock.is_windowed(module):
+            _prepare_attention(module, decodes)
     whole_pass = partial(run, *args, **kwargs)
-    recurrent = any(map(is_recurrent, cache.layers))  # such a state cannot be put back
+    tears = bool(windowed) or any(map(is_recurrent, cache.layers))  # such a state cannot be put back
     # A value that is out of range is rare. To look for one in each layer, the host would wait for the GPU.
-    if decodes and not recurrent and not torch.compiler.is_compiling():
+    if decodes and not tears and not torch.compiler.is_compiling():
         result = _attempt(whole_pass, layers, Step(partial(stock.can_run_twice, body)))
         if result is not None:
             return result
-    return _attempt(whole_pass, layers, Step(), recurrent)
+    return _attempt(whole_pass, layers, Step(), tears)
 
 
 def patch(body: Any, format: str, rotate: bool) -> None:

@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, CacheLayerMixin, DynamicLayer
-from transformers.cache_utils import LinearAttentionLayer
+from transformers import CacheLayerMixin
 
 from ...cache import KVCache
 from ...formats import FORMATS, LATENT, ROTARY, WIDTH
-from . import gradients, stock
+from . import gradients
 from .latents import Latents
 from .step import Step
 
@@ -89,6 +88,10 @@ class LatentLayer(Latents, CacheLayerMixin):
             with torch.inference_mode(False):
                 self.history = gradients.history(*self._lent)
         self._lent = None
+
+    def mark(self) -> dict[str, Any]:
+        """The attributes to assign, to undo the passes that follow."""
+        return {"length": self.length, "history": self.history, "_lent": None}
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
@@ -175,49 +178,3 @@ class LatentLayer(Latents, CacheLayerMixin):
             if self.format.one_scale and scale is not None:
                 self.scales = scale.repeat(len(data), 1, WIDTH)
                 self.kv = KVCache(data, self.format.name, scales=torch.ones_like(scale))
-
-
-def is_recurrent(layer: Any) -> bool:
-    """As most of a hybrid model's are. Those stay the model's own."""
-    return type(layer) is LinearAttentionLayer
-
-
-def _is_usable(layer: Any) -> bool:
-    if type(layer) is LatentLayer:
-        return stock.stands_for_class(layer, "update", vars(layer).get("update"))
-    is_stock = type(layer) is DynamicLayer and stock.has_method_of(layer, DynamicLayer, "update")
-    return is_stock and not layer.get_seq_length()
-
-
-def adopt(cache: Any, count: int, format: str, rotate: bool) -> list[LatentLayer]:
-    """Gives our layers to an empty cache, such as `generate` makes. Returns them."""
-    if not isinstance(cache, Cache) or not stock.has_method_of(cache, Cache, "update"):
-        raise ValueError(
-            f"The cache (past_key_values) is a {type(cache).__name__} without the update of a DynamicCache. "
-            "Decode would not call the one that it has. Pass a DynamicCache, or call disable(model)."
-        )
-    if cache.layer_class_to_replicate is not None:
-        cache.layers += [cache.layer_class_to_replicate() for _ in range(len(cache.layers), count)]
-    ours = {index: layer for index, layer in enumerate(cache.layers) if not is_recurrent(layer)}
-    if cache.offloading or not ours or not all(map(_is_usable, ours.values())):
-        raise ValueError(
-            "The cache (past_key_values) must be None, an empty DynamicCache, or one filled after enable(), "
-            "with no offloading and no layers of another kind. Leave cache_implementation unset."
-        )
-    if any(getattr(layer, "is_torn", False) for layer in ours.values()):
-        raise ValueError(
-            "A pass over this cache (past_key_values) failed, and its recurrent layers cannot be put back as "
-            "they were. Start a new cache, or reset it."
-        )
-    for index, layer in ours.items():
-        if type(layer) is LatentLayer and (layer.format.name, layer.rotate) == (format, rotate):
-            layer.take_back()
-        elif not layer.get_seq_length():
-            cache.layers[index] = LatentLayer(format, rotate)
-        else:
-            raise ValueError(
-                f"The cache (past_key_values) was filled under format={layer.format.name!r}, "
-                f"rotate={layer.rotate}, and the model now has format={format!r}, rotate={rotate}. "
-                "Start a new cache, or call enable() as before."
-            )
-    return [cache.layers[index] for index in ours]

@@ -6,21 +6,25 @@ from typing import Any
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...data import torch_private
+from ...data.facts import either
 from ...formats import LATENT, ROTARY
-from . import patches, stock
+from . import indexed, patches, stock
+from .picks import is_indexed
 from .projection import WAY_OUT, linear_of
 
 KINDS = ("eager", "sdpa", "flash", "flex")  # each has a function `<kind>_attention_forward`
 # Arguments that a model hands on to those functions, and that change what one of them computes.
 OPTIONS = "position_bias", "s_aux", "softcap", "sliding_window", "indices", "cu_seq_lens_q", "cu_seq_lens_k"
+MASK_OF_PICKS = "build_attention_mask_from_topk"  # what a top-k family calls before eager or sdpa attention
 
 
 def check_module(module: Any) -> Any:
     """Returns the layer to absorb."""
-    if hasattr(module, "indexer"):
+    if is_indexed(module) and not (indexed.IS_AVAILABLE and hasattr(family_of(module), MASK_OF_PICKS)):
         raise ValueError(
-            f"{type(module).__name__}, of model type {module.config.model_type!r}, attends to the tokens "
-            "that an indexer picks, which enable does not serve. Use the stock model."
+            f"{type(module).__name__}, of model type {module.config.model_type!r}, has an indexer. In this "
+            "release of transformers it does not keep that one's keys beside cached latents, as it does in "
+            "5.27. Upgrade transformers, or use the stock model."
         )
     for name, most in ("kv_lora_rank", LATENT), ("qk_rope_head_dim", ROTARY):
         if (width := getattr(module, name)) > most:
@@ -38,7 +42,18 @@ def check_module(module: Any) -> Any:
                 f"The {name} of layer {module.layer_idx}'s self_attn, a {type(module).__name__}, is not "
                 f"transformers' own, and decode would pass it and kv_b_proj by. Restore it, {WAY_OUT}"
             )
-    return linear_of(module)
+    linear = linear_of(module)
+    if linear.bias is not None and sinks_of(module) is not None:
+        raise ValueError(
+            f"kv_b_proj of layer {module.layer_idx} has a bias, which decode cannot absorb where attention "
+            f"has sinks. Remove it, {WAY_OUT}"
+        )
+    return linear
+
+
+def sinks_of(module: Any) -> Any:
+    """`[heads]` or None. A family that has them reads this attribute in its eager attention."""
+    return getattr(module, "sinks", None)
 
 
 def family_of(module: Any) -> Any:
@@ -75,8 +90,20 @@ def check_call(module: Any, kind: str | None, batch: int, mask: Any, given: dict
         )
     if given.get("output_attentions", module.config.output_attentions):
         raise ValueError("output_attentions is not supported: decode never forms the weights.")
+    own = {"s_aux": sinks_of(module), "indices": given.get("indices") if is_indexed(module) else None}
+    kinds = ("eager",) if own["s_aux"] is not None else ("eager", "sdpa") if is_indexed(module) else KINDS
+    if kind not in kinds:
+        raise ValueError(
+            f"attn_implementation is {module.config._attn_implementation!r}; expected {either(kinds)}, which "
+            f"apply the sinks or the indexer's picks of {module.config.model_type!r}."
+        )
+    if is_indexed(module) and (own["indices"] is None or mask is not None):
+        raise ValueError(
+            f"Model type {module.config.model_type!r} has an indexer, but its attention was not given just "
+            "the indices that it picks. Call disable(model)."
+        )
     for name in OPTIONS:
-        if given.get(name) is not None:
+        if given.get(name) is not None and given[name] is not own.get(name):
             raise ValueError(f"{name} is not supported in a decode step. Leave it out, {WAY_OUT}")
     positions = given.get("position_ids")
     if kind != "flash" or positions is None or mask is not None:

@@ -1,7 +1,6 @@
 """The latents of a batch of sequences, in one of our formats."""
 
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -9,23 +8,13 @@ from torch.nn.functional import pad
 
 from ... import api
 from ...cache import KVCache
-from ...formats import FORMATS, LATENT, ROTARY, WIDTH
-from . import gradients, ranges
+from ...formats import FORMATS, LATENT, ROTARY
+from ...layouts import Sparse
+from . import gradients, ranges, rotation
+from .picks import slots_of
 from .step import Step
 
 GROWTH, GRANULE = 1.25, 64  # of the room for each sequence
-
-
-@cache
-def _hadamard(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """64 by 64 and orthogonal, with entries that every float holds exactly."""
-    with torch.inference_mode(False):
-        matrix = torch.ones(1, 1, device="cpu")
-        for _ in range(6):
-            matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]], device="cpu"))
-        # Signs from a fixed pattern keep a run of like values from adding up in one place.
-        signs = torch.tensor([[1 if pow(i + 1, 33, 67) == 1 else -1] for i in range(64)], device="cpu")
-        return (signs * matrix / 8).to(device, dtype)
 
 
 def _at_most_32_bits(dtype: torch.dtype) -> torch.dtype:
@@ -40,48 +29,48 @@ def _is_frozen(*tensors: Tensor | None) -> bool:
 
 
 class Latents:
-    """Each sequence has a page of its own. Narrower latents are padded with zeros."""
+    """Each sequence has a page of its own. Zeros pad a token to the next widths that the format holds."""
 
     kv: KVCache  # while there are tokens
     scales: Tensor | None = None  # see `ranges`
     lost: Tensor | None = None
     history: Tensor | None = None  # see `gradients`
     widths: tuple[int, int] | None = None  # of the latent and the rotary part, as they came
+    stored = LATENT, ROTARY  # and as `kv` has them. Layers that were saved without this have the default
     dtypes = torch.float32, torch.float32
 
     def __init__(self, format: str, rotate: bool) -> None:
         self.format, self.rotate, self.length = FORMATS[format], rotate, 0
 
-    def _turn(self, values: Tensor, back: bool = False) -> Tensor:
-        if not self.rotate:
-            return values
-        matrix = _hadamard(values.dtype, values.device)
-        return (values.unflatten(-1, (-1, 64)) @ (matrix.T if back else matrix)).flatten(-2)
+    def _turn(self, values: Tensor, is_query: bool = False, back: bool = False) -> Tensor:
+        return rotation.turn(values, is_query=is_query, back=back) if self.rotate else values
 
-    def _join(self, latent: Tensor, rotary: Tensor) -> Tensor:
-        """As 576 values, turned, and outside autograd's graph."""
+    def _join(self, latent: Tensor, rotary: Tensor, is_query: bool = False) -> Tensor:
+        """At the stored widths, turned, and outside autograd's graph."""
         parts = [
             x if x.shape[-1] == n else pad(x, (0, n - x.shape[-1]))
-            for x, n in ((latent, LATENT), (rotary, ROTARY))
+            for x, n in zip((latent, rotary), self.stored, strict=True)
         ]
         values = torch.cat(parts, -1).detach()
-        return self._turn(values.to(_at_most_32_bits(values.dtype)))
+        return self._turn(values.to(_at_most_32_bits(values.dtype)), is_query)
 
-    def _allocate(self, batch: int, device: torch.device) -> None:
-        is_fp8 = self.format.one_scale
+    def _allocate(self, batch: int, widths: tuple[int, int], device: torch.device) -> None:
+        # A format lists its widths in rising order.
+        latent, rotary = next(x for x in self.format.holds if x[0] >= widths[0] and x[1] >= widths[1])
+        self.stored, scale = (latent, rotary), 1.0 if self.format.one_scale else None
         self.kv = KVCache.empty(
-            batch, GRANULE, self.format.name, scale=1.0 if is_fp8 else None, device=device
+            batch, GRANULE, self.format.name, scale=scale, device=device, latent=latent, rotary=rotary
         )
-        if is_fp8:  # bf16 holds any power of two that float32 does
+        if self.format.one_scale:  # bf16 holds any power of two that float32 does
             self.scales = torch.full(
-                (batch, 1, WIDTH), ranges.FIRST_SCALE, dtype=torch.bfloat16, device=device
+                (batch, 1, latent + rotary), ranges.FIRST_SCALE, dtype=torch.bfloat16, device=device
             )
 
     def _change_pages(self, change: Callable[[Tensor], Tensor]) -> None:
         data, scales = change(self.kv.data.view(torch.uint8)).view(self.kv.data.dtype), self.kv.scales
         if scales is not None:
             scales = change(scales) if self.format.scales_apart else scales.to(data.device)
-        self.kv = KVCache(data, self.format.name, scales=scales)
+        self.kv = KVCache(data, self.format.name, scales=scales, latent=self.stored[0])
 
     def _make_room(self, tokens: int) -> None:
         if tokens > (room := self.kv.data.shape[1]):
@@ -105,7 +94,7 @@ class Latents:
         (batch, count, _), widths = latent.shape, (latent.shape[-1], rotary.shape[-1])
         if not self.length:
             self.clear()
-            self._allocate(batch, latent.device)
+            self._allocate(batch, widths, latent.device)
         elif batch != len(self.kv.data):
             raise ValueError(
                 f"past_key_values holds {len(self.kv.data)} sequences, and the input has {batch}."
@@ -127,20 +116,36 @@ class Latents:
         self.length, self.widths, self.dtypes = end, widths, (latent.dtype, rotary.dtype)
         self.history = gradients.history(self.history, latent, rotary)
 
-    def attend(self, q_latent: Tensor, q_rotary: Tensor, softmax_scale: float, step: Step) -> Tensor:
-        """`[batch, q_len, heads, width]` each, to the mix of latents for each row."""
-        q = self._join(q_latent, q_rotary)
+    def attend(
+        self,
+        q_latent: Tensor,
+        q_rotary: Tensor,
+        softmax_scale: float,
+        step: Step,
+        picks: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """`[batch, q_len, heads, width]` each, to the mix of latents for each row.
+
+        Args:
+            picks: `[batch, q_len, k]`, the places of the tokens that each query sees, in place of the mask.
+        """
+        q, room = self._join(q_latent, q_rotary, is_query=True), self.kv.data.shape[1]
         if self.scales is not None:
             q = (q * self.scales[:, None]).bfloat16()  # fp16 has not the range
         elif q.dtype not in self.format.queries:
             q = ranges.fp16_query(q, step) if self.format.name == "fp16" else q.to(self.format.queries[0])
-        layout = step.layout(len(q), self.kv.data.shape[1], self.length, q.device)
+        if picks is None:
+            layout = step.layout(len(q), room, self.length, q.device)
+        else:
+            layout = Sparse(slots_of(picks.to(q.device), room, self.length))
         causal = step.mask is None or step.mask.causal
-        out = api.decode(q, self.kv, layout, softmax_scale=softmax_scale, causal=causal)
+        logits = None if sinks is None else sinks.detach().float().contiguous()
+        out = api.decode(q, self.kv, layout, softmax_scale=softmax_scale, causal=causal, sinks=logits)
         if self.scales is not None:
-            out = out * self.scales[:, None, :, :LATENT]
+            out = out * self.scales[:, None, :, : self.stored[0]]
         out = self._turn(out.to(q_latent.dtype), back=True)[..., : q_latent.shape[-1]]
-        return gradients.barred(out, q_latent, q_rotary, self.history)
+        return gradients.barred(out, q_latent, q_rotary, sinks, self.history)
 
     def read(self, length: int, lost_as: float = 0) -> tuple[Tensor, Tensor]:
         """Copies of the first tokens' latent and rotary parts, `[batch, length, width]` each."""
@@ -150,6 +155,6 @@ class Latents:
         values = self._turn(values if self.scales is None else values * self.scales, back=True)
         if lost_as and self.lost is not None:
             values = values.masked_fill(self.lost[:, :length, None], lost_as)
-        widths = self.widths or (LATENT, ROTARY)
-        latent, rotary = values[..., : widths[0]], values[..., LATENT : LATENT + widths[1]]
+        widths, cut = self.widths or self.stored, self.stored[0]
+        latent, rotary = values[..., : widths[0]], values[..., cut : cut + widths[1]]
         return latent.to(self.dtypes[0]), rotary.to(self.dtypes[1])

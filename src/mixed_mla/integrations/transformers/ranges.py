@@ -14,7 +14,7 @@ from torch.library import custom_op
 
 from ... import api
 from ...cache import KVCache
-from ...formats import FORMATS, LATENT, ROTARY
+from ...formats import FORMATS
 from .step import Step
 
 LIMITS = {name: torch.finfo(FORMATS[name].dtypes[0]).max for name in ("fp8", "fp8_fnuz", "fp16")}
@@ -38,7 +38,8 @@ def _seen_though_lost(lost: Tensor, seen: Tensor | None, read: int) -> Tensor:
 
 def _grow(kv: KVCache, scales: Tensor, tokens: Tensor, length: int) -> None:
     limit, sizes = LIMITS[kv.format], tokens.abs().nan_to_num_(0).amax(1, keepdim=True).float()
-    peaks = torch.cat([x.amax(2, keepdim=True).expand_as(x) for x in sizes.split([LATENT, ROTARY], 2)], 2)
+    parts = sizes.split(kv.latent, 2)  # the rotary one, if there is any, is the narrower
+    peaks = torch.cat([x.amax(2, keepdim=True).expand_as(x) for x in parts], 2)
     wanted = (peaks / limit * HEADROOM).log2().ceil().exp2()
     grown = torch.where(peaks / scales > limit, wanted, scales).to(scales.dtype)
     if length and len(rows := (grown != scales).any(2).nonzero()[:, 0]):
@@ -56,9 +57,11 @@ def _fit(
     seen: Tensor | None,
     length: int,
     read: int,
+    latent: int,
 ) -> Tensor:
     if scales is not None:
-        kv = KVCache(data, format, scales=torch.ones(1, dtype=torch.float32, device=data.device))
+        one = torch.ones(1, dtype=torch.float32, device=data.device)
+        kv = KVCache(data, format, scales=one, latent=latent)
         _grow(kv, scales, tokens if seen is None else tokens.where(seen[:, length:, None], 0), length)
         tokens = tokens / scales
     beyond = (tokens.abs() > LIMITS[format]).any(2)
@@ -88,14 +91,14 @@ def fit(
     """The values to encode after `length` tokens. Changes the cache, its `scales` and `lost` to suit.
 
     Args:
-        scales: `[batch, 1, 576]`, for fp8.
+        scales: `[batch, 1, width]`, for fp8.
         lost: `[batch, room]`.
         read: how many tokens this step will read from the cache.
     """
     tokens, seen = _without_infinities(tokens), step.seen(length + tokens.shape[1], tokens.device)
     if not step.defers():
         run = _fit_op if torch.compiler.is_compiling() else _fit
-        return run(kv.format, kv.data.view(torch.uint8), scales, lost, tokens, seen, length, read)
+        return run(kv.format, kv.data.view(torch.uint8), scales, lost, tokens, seen, length, read, kv.latent)
     values = tokens if scales is None else tokens / scales
     step.watch(values.abs() > LIMITS[kv.format])
     step.watch(_seen_though_lost(lost, seen, read))

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from ...data import torch_private
 from ...layouts import Layout, Ragged, Sparse
 from .masks import Mask
+from .picks import COUNTS, Counts
 
 
 def _version(mask: Any) -> object:
@@ -38,7 +39,8 @@ class Step:
         """Layers mostly get the same mask, which is then read once."""
         facts = kind, causal, batch, count, length, _version(given)
         if self.mask is None or self.mask.given is not given or self._facts != facts:
-            self.mask, self._facts, self._made = Mask(given, kind, causal, batch, count, length), facts, {}
+            self.mask = (Counts if kind == COUNTS else Mask)(given, kind, causal, batch, count, length)
+            self._facts, self._made = facts, {}
         return self.mask
 
     def seen(self, length: int, device: torch.device) -> Tensor | None:

@@ -27,6 +27,11 @@ def is_attention(module: Any) -> bool:
     return hasattr(ancestor(module), "expand_kv")
 
 
+def is_windowed(module: Any) -> bool:
+    """Its few tokens stay in the model's own cache layer, under the model's own attention."""
+    return getattr(module, "sliding_window", None) is not None
+
+
 def attentions(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if is_attention(module)]
 
