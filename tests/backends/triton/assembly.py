@@ -42,7 +42,7 @@ def _amd(compiled):
     text = compiled.asm["amdgcn"]
     loops = {}
     for block in re.split(r"\n(?=\.LBB\d+_\d+:|; %bb\.)", text):
-        if inside := re.search(r"Header=(\w+) Depth=2|^\.L(\w+):(?s:.*?)Inner Loop Header: Depth=2", block):
+        if inside := re.search(r"Header=(\w+) Depth=2|^\.L(\w+):(?s:.*?)Loop Header: Depth=2", block):
             loops.setdefault(inside[1] or inside[2], []).extend(re.findall(r"\n\t([a-z]\w+)", block))
     return int(re.search(r"\.vgpr_count: +(\d+)", text)[1]), loops.values()
 

@@ -30,7 +30,7 @@ TILINGS = {
     },
     "sm_90": {
         512: (Tiling(32, 3, 2), Tiling(32, 3, 2)),
-        256: (Tiling(64, 3, 2), Tiling(64, 3, 2)),
+        256: (Tiling(32, 4, 2), Tiling(64, 3, 2)),
         128: (Tiling(64, 3, 3), Tiling(64, 3, 3)),
     },
     "gfx942": {

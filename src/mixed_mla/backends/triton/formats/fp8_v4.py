@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from ..arguments import Sizes, Tensors
-from ..elements import BF16, E4M3, E8M0, FP16, fp8_by_bits
+from ..elements import BF16, E4M3, E8M0, FP16
+from ..planes import interleave
 from ..traits import Decoder, Traits, is_amd
 from ..words import Place, load_words
-from .fp8 import e4m3_decoder
+from .fp8 import e4m3_by_bits, e4m3_decoder
 
 
 @triton.jit
@@ -16,14 +17,14 @@ def load_scales_apart(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl
 
 
 @triton.jit
-def e4m3_by_bytes(words: tl.tensor, factors: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
-    return fp8_by_bits(words.to(tl.int16) << 8, False)
+def e4m3_in_order(words: tl.tensor, factors: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+    return interleave((e4m3_by_bits(words, factors, 0), e4m3_by_bits(words, factors, 1)))
 
 
 def narrow_e4m3_decoder(arch: str) -> Decoder:
-    """AMD's four warps take 16 columns each, so they cannot share out half a block: it stays one plane."""
+    """AMD's four warps take 16 columns each, so they cannot share out half a block: its planes are joined."""
     usual = e4m3_decoder(arch)
-    return Decoder(tl.int8, e4m3_by_bytes, unit=usual.unit) if is_amd(arch) and usual.planes > 1 else usual
+    return Decoder(tl.int16, e4m3_in_order, unit=usual.unit) if is_amd(arch) and usual.planes > 1 else usual
 
 
 FP8_V4 = Traits(
