@@ -3,9 +3,11 @@
 That module must import quickly, and so imports its engine only inside the class.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from fractions import Fraction
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, TypedDict
@@ -14,7 +16,7 @@ from model import Model
 from workload import Prompt
 
 OURS = "mixed-mla"
-TOKEN_BYTES = {"bf16": 1152, "fp16": 1152, "fp8": 576, "fp8_block": 656, "mxfp4": 306}
+VALUE_BYTES = {"bf16": 2, "fp16": 2, "fp8": 1, "fp8_block": Fraction(656, 576), "mxfp4": Fraction(17, 32)}
 
 
 @dataclass(frozen=True)
@@ -24,19 +26,21 @@ class Setup:
     engine: str
     model: Model
     backend: str  # OURS, or the engine's name for one of its own
-    cache: str  # a key of TOKEN_BYTES. With "fp16" the model runs in fp16, and otherwise in bf16
+    cache: str  # a key of VALUE_BYTES. With "fp16" the model runs in fp16, and otherwise in bf16
     longest: int  # tokens in a request, with what it generates
     slots: int  # tokens that the cache must hold
     drafts: int = 0  # MTP tokens a step
+    branches: int = 1  # with more, drafts are a tree that is `drafts` deep, and the model drafts for itself
 
     @property
     def name(self) -> str:
-        return f"{self.engine}-{self.model.name}-{self.cache}-d{self.drafts}-{self.backend}"
+        return f"{self.engine}-{self.model.name}-{self.cache}-d{self.drafts}x{self.branches}-{self.backend}"
 
     @property
     def cache_bytes(self) -> int:
         index_bytes = 132 if self.model.topk else 0  # the key of V3.2's indexer, and its scale
-        return self.slots * (self.model.layers + bool(self.drafts)) * (TOKEN_BYTES[self.cache] + index_bytes)
+        token_bytes = math.ceil(VALUE_BYTES[self.cache] * (self.model.latent + self.model.rotary))
+        return self.slots * (self.model.layers + bool(self.drafts)) * (token_bytes + index_bytes)
 
 
 class Record(TypedDict):
@@ -47,7 +51,7 @@ class Record(TypedDict):
 
 class Engine(Protocol):
     @staticmethod
-    def peers(sparse: bool) -> dict[str, list[str]]:
+    def peers(model: Model, tree: bool) -> dict[str, list[str]]:
         """For each cache that we serve in this engine, its own fastest back ends for that cache, if any."""
 
     def __init__(self, setup: Setup, folder: Callable[[], Path], before_cache: Callable[[], None]) -> None:

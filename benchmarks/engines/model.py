@@ -19,10 +19,18 @@ class Model:
     hidden: int = 2048
     inner: int = 4096
     topk: int = 0  # tokens that a query sees, as in V3.2; 0 for all
+    latent: int = 512
+    rotary: int = 64
 
     @property
     def name(self) -> str:
-        return f"h{self.heads}-l{self.layers}-{self.hidden}x{self.inner}-k{self.topk}"
+        token = f"t{self.latent}x{self.rotary}"
+        return f"h{self.heads}-l{self.layers}-{self.hidden}x{self.inner}-k{self.topk}-{token}"
+
+    @property
+    def usual(self) -> bool:
+        """Whether its tokens have DeepSeek's widths, which are all that FlashMLA takes."""
+        return (self.latent, self.rotary) == (512, 64)
 
     def config(self) -> dict[str, object]:
         version = "32" if self.topk else "3"
@@ -40,9 +48,9 @@ class Model:
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.heads,
             "q_lora_rank": QUERY_RANK,
-            "kv_lora_rank": 512,
+            "kv_lora_rank": self.latent,
             "qk_nope_head_dim": 128,
-            "qk_rope_head_dim": 64,
+            "qk_rope_head_dim": self.rotary,
             "v_head_dim": 128,
             "max_position_embeddings": 16384,
         }
@@ -62,15 +70,16 @@ class Model:
             layer = f"model.layers.{index}"
             attention = f"{layer}.self_attn"
             matrix(f"{attention}.q_a_proj", QUERY_RANK, hidden)
-            matrix(f"{attention}.q_b_proj", heads * 192, QUERY_RANK, gain=2.0)  # scores of deviation 2
-            matrix(f"{attention}.kv_a_proj_with_mqa", 576, hidden)
-            matrix(f"{attention}.kv_b_proj", heads * 256, 512)
+            # Its gain gives the scores a deviation of 2.
+            matrix(f"{attention}.q_b_proj", heads * (128 + self.rotary), QUERY_RANK, gain=2.0)
+            matrix(f"{attention}.kv_a_proj_with_mqa", self.latent + self.rotary, hidden)
+            matrix(f"{attention}.kv_b_proj", heads * 256, self.latent)
             matrix(f"{attention}.o_proj", hidden, heads * 128)
             matrix(f"{layer}.mlp.gate_proj", self.inner, hidden)
             matrix(f"{layer}.mlp.up_proj", self.inner, hidden)
             matrix(f"{layer}.mlp.down_proj", hidden, self.inner, gain=0.5)
             norm(f"{attention}.q_a_layernorm", QUERY_RANK)
-            norm(f"{attention}.kv_a_layernorm", 512)
+            norm(f"{attention}.kv_a_layernorm", self.latent)
             norm(f"{layer}.input_layernorm", hidden)
             norm(f"{layer}.post_attention_layernorm", hidden)
             if self.topk:

@@ -33,7 +33,9 @@ def accuracy(results: Results) -> str:
     rows: list[list[object]] = []
     for setup, result in results.items():
         ratio = error_ratio(setup, results) if setup.backend == OURS else None
-        model = f"{setup.model.heads} heads" + (f", top {setup.model.topk}" if setup.model.topk else "")
+        model = f"{setup.model.heads} heads of {setup.model.latent} + {setup.model.rotary}"
+        model += f", top {setup.model.topk}" if setup.model.topk else ""
+        model += f", {setup.branches} branches" if setup.branches > 1 else ""
         errors = [f"{result['error'][name]:.4f}" for name in ("mean", "worst_request")]
         facts = ", ".join(f"{name} {value}" for name, value in result["facts"].items())
         rows.append([model, setup.cache, setup.backend, *errors, f"{ratio:.2f}" if ratio else "", facts])

@@ -21,7 +21,7 @@ from pathlib import Path
 import report
 import torch
 import workload
-from engine import OURS, TOKEN_BYTES, Setup, find
+from engine import OURS, VALUE_BYTES, Setup, find
 from measure import Job, share_card
 from model import Model
 
@@ -38,11 +38,11 @@ def setups(args: argparse.Namespace) -> Iterator[Setup]:
         longest = 2000 + args.topk + workload.ROOM
         slots = 8 * longest
     for heads in args.heads:
-        for name, peers in find(args.engine).peers(sparse=bool(args.topk)).items():
+        model = Model(heads, layers, topk=args.topk, latent=args.latent, rotary=args.rotary)
+        for name, peers in find(args.engine).peers(model, tree=args.branches > 1).items():
             if name in args.caches if args.caches else (args.task, name) != ("speed", "fp16"):
-                model = Model(heads, layers, topk=args.topk)
                 for backend in OURS, *peers:
-                    yield Setup(args.engine, model, backend, name, longest, slots, drafts)
+                    yield Setup(args.engine, model, backend, name, longest, slots, drafts, args.branches)
 
 
 def serve(job: Job, timeout: float) -> bool:
@@ -87,14 +87,19 @@ def main() -> int:
     parser.add_argument("task", choices=["accuracy", "speed"])
     parser.add_argument("out", type=Path, help="a folder for each engine's result and log")
     parser.add_argument("--heads", type=int, nargs="+", default=[16, 128])
-    parser.add_argument("--caches", nargs="+", choices=TOKEN_BYTES, help="by default, all that are served")
+    parser.add_argument("--caches", nargs="+", choices=VALUE_BYTES, help="by default, all that are served")
     parser.add_argument("--layers", type=int, help="by default 4 for accuracy, and 32 for speed")
     parser.add_argument("--drafts", type=int, help="MTP tokens: by default 2 for accuracy, and 0 for speed")
+    parser.add_argument("--branches", type=int, default=1, help="with more, drafts are a tree, --drafts deep")
+    parser.add_argument("--latent", type=int, default=512, help="a token's latent values")
+    parser.add_argument("--rotary", type=int, default=64, help="a token's rotary values")
     parser.add_argument("--topk", type=int, default=0, help="serve a sparse model, whose queries see so many")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 10), help="engines at once")
     parser.add_argument("--timeout", type=float, default=1800, help="seconds for each engine")
     args = parser.parse_args()
     wanted = list(setups(args))
+    if not wanted or (args.branches > 1 and not wanted[0].drafts):
+        parser.error(f"{args.engine} serves no such model or drafts; --branches needs --drafts and SGLang")
     if missing := set(args.caches or ()) - {setup.cache for setup in wanted}:
         parser.error(f"{', '.join(sorted(missing))} is not served for this model in this {args.engine}")
     args.out.mkdir(parents=True, exist_ok=True)

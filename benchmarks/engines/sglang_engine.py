@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 from engine import OURS, Record, Setup
+from model import Model
 from safetensors.torch import safe_open, save_file
 from workload import ROOM, TOP, Prompt
 
@@ -33,6 +34,10 @@ LOCAL = {  # nothing is fetched, and nothing listens beyond this machine
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+# Tokens that prefill expands at once. At 128 heads SGLang's default takes 14 GiB, where engines share a card.
+CHUNKS = {"SGLANG_MAX_KV_CHUNK_CAPACITY": "16384"}
+MOST_DRAFTS = 16
+NO_MTP = {"architectures": ["DeepseekV2ForCausalLM"], "num_nextn_predict_layers": 0}
 ROLES = {
     "attention": r"^decode$|FlashAttnFwd|prepare_varlen|flash_fwd|get_mla_metadata|BatchMLA",
     "append": r"^append$|set_mla_kv_buffer|index_put",
@@ -59,10 +64,23 @@ def _options(setup: Setup) -> dict[str, Any]:
     if setup.drafts:
         options |= {"speculative_algorithm": "NEXTN", "speculative_num_steps": setup.drafts}
         options |= {"speculative_eagle_topk": 1, "speculative_num_draft_tokens": setup.drafts + 1}
+    if setup.branches > 1:  # a random MTP layer is never right, which would leave all but the root unjudged
+        tokens = min(1 + setup.drafts * setup.branches, MOST_DRAFTS)
+        options |= {"speculative_algorithm": "STANDALONE", "speculative_eagle_topk": setup.branches}
+        options["speculative_num_draft_tokens"] = tokens
     return options
 
 
-def _write_draft(model: Path, folder: Path) -> Path:
+def _write_twin(model: Path, folder: Path) -> Path:
+    """The model itself, under a name that SGLang does not take for its MTP layer."""
+    config = json.loads((model / "config.json").read_text())
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config | NO_MTP))
+    (folder / "model.safetensors").symlink_to((model / "model.safetensors").resolve())
+    return folder
+
+
+def _write_mtp(model: Path, folder: Path) -> Path:
     """The model's MTP layer. SGLang's always has experts, so the dense weights become each of those."""
     config, experts = json.loads((model / "config.json").read_text()), 8
     config |= {"n_routed_experts": experts, "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1}
@@ -89,17 +107,21 @@ def _kernels() -> int:
 
 class Engine:
     @staticmethod
-    def peers(sparse: bool) -> dict[str, list[str]]:
+    def peers(model: Model, tree: bool) -> dict[str, list[str]]:
         """Over fp8, all but FlashMLA widen the whole cache at each call: accurate, and slow."""
-        plain = ["fa3", "flashmla", "flashinfer"]
-        return {} if sparse else {"bf16": plain, "fp16": ["fa3"], "fp8": ["fa3", "flashmla"]}
+        if model.topk:
+            return {}
+        if tree or not model.usual:
+            return {cache: ["fa3"] for cache in ("bf16", "fp16", "fp8")}
+        return {"bf16": ["fa3", "flashmla", "flashinfer"], "fp16": ["fa3"], "fp8": ["fa3", "flashmla"]}
 
     def __init__(
         self, setup: Setup, folder: Callable[[], Path], before_cache: Callable[[], None], **options: Any
     ) -> None:
         """`options` are more of SGLang's arguments."""
         self._store = tempfile.TemporaryDirectory()
-        os.environ |= LOCAL | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._store.name}/store"}
+        os.environ |= LOCAL | CHUNKS
+        os.environ |= {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._store.name}/store"}
         from sglang.srt.managers.scheduler import Scheduler
         from sglang.srt.plugins import load_plugins
         from sglang.srt.server_args import ServerArgs
@@ -131,11 +153,11 @@ class Engine:
                 return super().get_next_batch_to_run(*more, **named)
 
         fixed = {"skip_tokenizer_init": True, "watchdog_timeout": 1e6, "random_seed": 0, "nccl_port": 29500}
-        if setup.drafts and "speculative_draft_model_path" not in options:
-            options["speculative_draft_model_path"] = str(
-                _write_draft(folder(), Path(self._store.name, "draft"))
-            )
-        args = ServerArgs(model_path=str(folder()), **fixed | _options(setup) | options)
+        options = fixed | _options(setup) | options
+        if setup.drafts:
+            write = _write_twin if options["speculative_algorithm"] == "STANDALONE" else _write_mtp
+            options["speculative_draft_model_path"] = str(write(folder(), Path(self._store.name, "draft")))
+        args = ServerArgs(model_path=str(folder()), **options)
         started = self._done
         Thread(target=self._serve, args=(Held, args), daemon=True).start()
         started.result()
@@ -254,7 +276,7 @@ class Engine:
             "cache_bytes": int(pool.get_kv_size_bytes()),
             "prefix_hits": sum(request.cached_tokens for request in requests),
             "preemptions": sum(request.retraction_count for request in requests),
-            "chains": sum(request.spec_verify_ct for request in requests),
+            "verified": sum(request.spec_verify_ct for request in requests),
             "accepted": sum(request.spec_num_correct_drafts for request in requests),
             "compiled_while_serving": _kernels() - self.kernels_at_start,
         }

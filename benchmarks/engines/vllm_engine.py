@@ -10,13 +10,16 @@ from typing import Any
 import torch
 import workload
 from engine import OURS, Record, Setup
+from model import Model
 
 from mixed_mla import append
 from mixed_mla.backends.cuda import driver
+from mixed_mla.formats import Widths
 from mixed_mla.integrations.vllm import NAME, caches
 
 CACHES = {"bf16": "auto", "fp16": "auto", "fp8": "fp8", "fp8_block": "fp8_ds_mla", "mxfp4": "mxfp4_mla"}
 DENSE_PEERS = {"bf16": ["FLASH_ATTN_MLA"], "fp16": ["FLASH_ATTN_MLA"], "fp8": ["FLASHMLA"], "fp8_block": []}
+NARROW_PEERS = {"bf16": ["FLASH_ATTN_MLA"], "fp16": ["FLASH_ATTN_MLA"], "fp8": ["TRITON_MLA"]}
 SPARSE_PEERS = {"bf16": ["FLASHMLA_SPARSE"], "fp8": [], "fp8_block": ["FLASHMLA_SPARSE"]}
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -60,11 +63,15 @@ def arguments(setup: Setup, folder: Path) -> dict[str, Any]:
 
 class Engine:
     @staticmethod
-    def peers(sparse: bool) -> dict[str, list[str]]:
-        """On Hopper."""
-        if sparse:
-            return SPARSE_PEERS
-        return DENSE_PEERS | ({} if version("vllm").startswith("0.26.") else {"mxfp4": []})
+    def peers(model: Model, tree: bool) -> dict[str, list[str]]:
+        """On Hopper. vLLM has no tree drafts."""
+        if tree:
+            return {}
+        if model.topk:
+            return SPARSE_PEERS if model.usual else {"bf16": [], "fp8": []}
+        return (DENSE_PEERS if model.usual else NARROW_PEERS) | (
+            {} if version("vllm").startswith("0.26.") else {"mxfp4": []}
+        )
 
     @staticmethod
     def role(kernel: str) -> str | None:
@@ -123,9 +130,10 @@ class Engine:
         if self.setup.model.topk:
             raise NotImplementedError("A sparse model cannot be timed: its indexer's cache would be empty.")
         first, *others = self.core.vllm_config.compilation_config.static_forward_context.values()
-        cache = caches.wrap(first.kv_cache, first.kv_cache_dtype, first._k_scale)
+        widths = Widths(self.setup.model.latent, self.setup.model.rotary)
+        cache = caches.wrap(first.kv_cache, first.kv_cache_dtype, first._k_scale, widths)
         for slots in torch.arange(cache.data.shape[:2].numel(), device=cache.data.device).split(1 << 16):
-            append(cache, torch.randn(len(slots), caches.WIDTH, device=slots.device), slots)
+            append(cache, torch.randn(len(slots), widths.total, device=slots.device), slots)
         for layer in others:
             layer.kv_cache.copy_(first.kv_cache)
         self.filled = True

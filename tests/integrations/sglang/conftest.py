@@ -59,10 +59,14 @@ def sglang_environment(engines, tmp_path_factory):
 def tiny_model(engines, tmp_path_factory):
     """Gives its description and folder. It has YaRN, as real ones do and as SGLang needs on a CPU."""
 
-    def write(heads=4, **config):
-        model = engines("model").Model(heads, layers=2, hidden=512, inner=256)  # the least for SGLang's MTP
+    def write(heads=4, widths=(512, 64), **config):
+        least = {"layers": 2, "hidden": 512, "inner": 256}  # for SGLang's MTP
+        model = engines("model").Model(heads, **least, latent=widths[0], rotary=widths[1])
         folder = model.write(tmp_path_factory.mktemp("model"))
         (folder / "config.json").write_text(json.dumps(model.config() | {"rope_scaling": YARN} | config))
+        if config.get("num_nextn_predict_layers") == 0:  # another family's loader takes no spare weights
+            own = {name: x for name, x in model.weights().items() if f".{model.layers}." not in name}
+            engines("model").save_file(own, folder / "model.safetensors", {"format": "pt"})
         return model, folder
 
     return write

@@ -51,6 +51,11 @@ def audit(passes):
         if not GPU:  # where a graph's capture would pass made-up batches
             layout, page = self.forward_metadata, self.tables.page_size
             positions = batch.positions.view(len(layout.table), -1)
+            if self.trees is not None and batch.forward_mode.is_target_verify():
+                masks, places = self.trees[: len(positions)], torch.arange(positions.shape[1])
+                assert torch.equal(masks.sum(2) - 1, positions - positions[:, :1])  # itself and its ancestors
+                passes["forked"] += not masks[:, -1].all()
+                positions = positions[:, :1] + places  # siblings share a position, but not a slot
             assert torch.equal(layout.lengths, positions[:, -1] + 1)
             slots = layout.table.gather(1, positions // page) * page + positions % page
             assert torch.equal(slots.flatten(), batch.out_cache_loc)

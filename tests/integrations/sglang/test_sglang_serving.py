@@ -7,6 +7,7 @@ import torch
 
 GPU = torch.cuda.is_available()
 LENGTHS, ANSWER = [1, 15, 16, 63, 64, 130, 200], 24  # prefill comes in chunks of 128
+USUAL = 512, 64
 OWN = "fa3" if GPU else "torch_native"
 
 
@@ -16,12 +17,10 @@ def serve(engines, tiny_model, in_sglang):
     engine, judge, prompt = engines("engine"), engines("judge"), engines("workload").prompt
     rounds = [[prompt(seed, length + extra) for seed, length in enumerate(LENGTHS)] for extra in (0, 20)]
 
-    def run(cache="bf16", *, backend=engine.OURS, heads=4, drafts=0, slots=4096, config=None, **options):
-        model, folder = tiny_model(heads, **config or {})
-        if options.get("speculative_algorithm") == "STANDALONE":
-            no_mtp = {"architectures": ["DeepseekV2ForCausalLM"], "num_nextn_predict_layers": 0}
-            options["speculative_draft_model_path"] = str(tiny_model(heads, **no_mtp)[1])
-        setup = engine.Setup("sglang", model, backend, cache, 320, slots, drafts)
+    def run(cache="bf16", *, backend=engine.OURS, heads=4, widths=USUAL, config=None, **options):
+        model, folder = tiny_model(heads, widths, **config or {})
+        sizes = {name: options.pop(name) for name in ("slots", "drafts", "branches") if name in options}
+        setup = engine.Setup("sglang", model, backend, cache, 320, **{"slots": 4096} | sizes)
         found = in_sglang("serve", setup, folder, rounds, ANSWER, **options)
         assert found["compiled_while_serving"] == 0
         return found | judge.verdict(reference := judge.load(folder), found["records"]) | {"model": reference}
@@ -31,7 +30,11 @@ def serve(engines, tiny_model, in_sglang):
 
 @pytest.fixture(scope="module")
 def most_error(serve):
-    return cache(lambda cache="bf16", heads=4: 1.1 * serve(cache, backend=OWN, heads=heads)["mean"])
+    @cache
+    def most(cache="bf16", heads=4, widths=USUAL):
+        return 1.1 * serve(cache, backend=OWN, heads=heads, widths=widths)["mean"]
+
+    return most
 
 
 @torch.no_grad()
@@ -55,6 +58,31 @@ def test_decode_is_as_accurate_as_sglangs_own(serve, most_error, cache, heads, p
     assert set(found["passes"]) == {"DECODE"}
 
 
+@pytest.mark.parametrize(
+    ("cache", "widths"),
+    [("bf16", (256, 64)), ("fp8", (256, 32)), ("fp16", (128, 64)), ("bf16", (512, 0))],
+    ids=str,
+)
+def test_other_widths(serve, most_error, cache, widths):
+    found = serve(cache, widths=widths, page_size=16)
+    assert found["mean"] <= most_error(cache, 4, widths)
+    assert set(found["passes"]) == {"DECODE"}
+
+
+def test_minicpm3(serve):
+    """It has a module of its own in SGLang, which joins a query's parts and has no twin for prefill."""
+    pytest.importorskip("transformers.models.minicpm3")
+    config = {
+        "architectures": ["MiniCPM3ForCausalLM"],
+        "model_type": "minicpm3",
+        "num_nextn_predict_layers": 0,
+    }
+    config |= {"rope_scaling": None, "scale_emb": 1, "dim_model_base": 512, "tie_word_embeddings": False}
+    ours, own = (serve(widths=(256, 32), config=config, **choice) for choice in ({}, {"backend": OWN}))
+    assert ours["mean"] <= 1.1 * own["mean"] < 0.05
+    assert set(ours["passes"]) == {"DECODE"}
+
+
 def test_mtp_drafts_are_made_and_verified_by_us(serve, most_error):
     found = serve(drafts=3, page_size=16)
     assert found["mean"] <= most_error()
@@ -65,7 +93,25 @@ def test_a_model_accepts_its_own_drafts(serve, most_error):
     """Random MTP weights are never right, which leaves chains that advance by several tokens to this test."""
     found = serve(drafts=3, speculative_algorithm="STANDALONE")
     assert found["mean"] <= most_error()
-    assert found["accepted"] > 0.9 * right_drafts(found, 3) > found["chains"]
+    assert found["accepted"] > 0.9 * right_drafts(found, 3) > found["verified"]
+
+
+@pytest.mark.parametrize(("page_size", "widths"), [(1, USUAL), (16, (256, 64))], ids=str)
+def test_a_tree_of_drafts_is_accepted_further_than_a_chain(serve, most_error, page_size, widths):
+    # SGLang admits pages under a tree only beside a back end that it lists, as its default on a card is.
+    listed = {"attention_backend": "triton", "prefill_attention_backend": OWN}
+    listed |= {"decode_attention_backend": "mixed_mla", "speculative_attention_mode": "decode"}
+    found = serve(drafts=3, branches=3, widths=widths, page_size=page_size, **{} if GPU else listed)
+    assert found["mean"] <= most_error("bf16", 4, widths)
+    assert found["accepted"] > right_drafts(found, 3)
+    assert {"TARGET_VERIFY", "DRAFT_EXTEND_V2", "DECODE+", "DECODE++"} <= set(found["passes"])
+    assert GPU or found["passes"]["forked"]
+
+
+def test_an_mtp_layer_drafts_a_tree(serve, most_error):
+    found = serve(drafts=2, branches=8, speculative_algorithm="NEXTN")  # of 16 tokens, the most
+    assert found["mean"] <= most_error()
+    assert GPU or found["passes"]["forked"]
 
 
 def test_sglang_may_keep_verifying_and_drafting(serve, most_error):
@@ -86,7 +132,7 @@ def test_preempted_requests_resume(serve, most_error):
 def test_batches_beyond_the_largest_graph_run_eagerly(serve, most_error):
     found = serve(drafts=3, cuda_graph_bs_decode=[2], speculative_algorithm="STANDALONE")
     assert found["mean"] <= most_error()
-    assert found["accepted"] > 0.9 * right_drafts(found, 3) > found["chains"]
+    assert found["accepted"] > 0.9 * right_drafts(found, 3) > found["verified"]
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

@@ -48,6 +48,21 @@ def test_a_layout_names_a_shards_slots_in_order(place, page, shard, shards, on_h
         assert torch.equal(named[: layout.lengths[request]], seen[seen % shards == shard] // shards)
 
 
+@pytest.mark.parametrize("page", [1, 16])
+def test_a_branch_has_its_requests_full_pages_and_then_its_own(place, page):
+    slots, rows, lengths, fork = shuffled(page, place), [2, 0, 3], [1, 32, 46], tables.Fork(3, 4)
+    made = tables.Tables(slots, page, fork=fork)
+    made.reserve(4)
+    for make in made.for_one_step, made.for_graph:
+        layout = make(batch(rows, lengths, place), 3)
+        assert layout.lengths.tolist() == [length + 3 for length in lengths for _ in range(fork.branches)]
+        for row, length, branches in zip(rows, lengths, layout.table.split(fork.branches), strict=True):
+            pages, full = (slots[row, ::page] // page).tolist(), length // page
+            room, used = (-(-(length + drafts) // page) - full for drafts in (fork.depth, 3))
+            for number, table in enumerate(branches.tolist()):
+                assert table[: full + used] == pages[:full] + pages[full + number * room :][:used]
+
+
 def test_a_graphs_layout_stays_in_place_and_apart_from_eager_steps(place):
     made = tables.Tables(slots := shuffled(1, place), 1)
     made.reserve(4)

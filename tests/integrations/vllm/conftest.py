@@ -77,8 +77,10 @@ def start(server, benchmarks, tmp_path):
     """Starts vLLM with our flag over a tiny model. Returns its folder, and what `serve.py` found."""
     engine, model = import_module("engine"), import_module("model")
 
-    def run(cache, *, heads=4, drafts=0, topk=0, slots=2048, lengths=LENGTHS, **changes):
-        shape = model.Model(heads, layers=2, hidden=128, inner=128, topk=topk)
+    def run(cache, *, heads=4, drafts=0, topk=0, widths=(512, 64), slots=2048, lengths=LENGTHS, **changes):
+        shape = model.Model(
+            heads, layers=2, hidden=128, inner=128, topk=topk, latent=widths[0], rotary=widths[1]
+        )
         setup = engine.Setup("vllm", shape, engine.OURS, cache, 384, slots, drafts)
         changes = {"enforce_eager": True, "max_num_seqs": 4, "max_num_batched_tokens": 160} | changes
         (job := tmp_path / "job").write_bytes(

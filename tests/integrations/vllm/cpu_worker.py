@@ -68,7 +68,7 @@ def gather(
             dst[first:last, :512] = codes.float() * scales.repeat_interleave(128, 1)
             dst[first:last, 512:] = rows[:, 528:].view(torch.bfloat16)
         else:
-            dst[first:last] = rows.view(src_cache.dtype).float() * (scale if rows.shape[1] == 576 else 1)
+            dst[first:last] = rows.view(src_cache.dtype).float() * (scale if src_cache.itemsize == 1 else 1)
 
 
 def index(self, hidden_states, qr, positions, rotary_emb):

@@ -27,7 +27,13 @@ def watch():
     seen, decode = Counter(), common.decode
 
     def counted(q, cache, layout, **options):
-        form = "packed" if "q_indptr" in options else "even" if q[0].ndim == 4 else "single"
+        form = (
+            "packed"
+            if "q_indptr" in options
+            else "even"
+            if (q[0] if isinstance(q, tuple) else q).ndim == 4
+            else "single"
+        )
         seen.update([form, cache.format, layout.kind])
         return decode(q, cache, layout, **options)
 

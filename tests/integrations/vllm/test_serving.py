@@ -53,16 +53,26 @@ def test_each_cache(serve, release, cache):
     assert serve(cache, drafts=1)["seen"][cache]
 
 
+@pytest.mark.parametrize("cache", ["bf16", "fp8", "mxfp4"])
+@pytest.mark.parametrize("widths", [(256, 64), (512, 0)], ids=str)
+def test_other_widths(serve, release, cache, widths):
+    if release == "0.26" and (cache == "mxfp4" or widths == (512, 0)):
+        pytest.skip("vLLM 0.26 has no mxfp4_mla, and no prefill for 512 + 0")
+    assert {cache, "paged", "single", "even", "packed"} == set(serve(cache, widths=widths, drafts=2)["seen"])
+
+
 def test_preempted_requests_resume(serve):
     """Four requests fill the cache, and then each needs a page."""
     lengths = [[95, 95, 95, 110], [100, 100, 100]]
     assert serve("bf16", slots=416, block_size=16, lengths=lengths)["preemptions"]
 
 
-@pytest.mark.parametrize("cache", ["bf16", "fp8_block"])
-def test_sparse_model(serve, cache):
+@pytest.mark.parametrize(
+    ("cache", "widths"), [("bf16", (512, 64)), ("fp8_block", (512, 64)), ("fp8", (256, 64))], ids=str
+)
+def test_sparse_model(serve, cache, widths):
     assert {cache, "sparse", "single"} == set(
-        serve(cache, topk=TOPK, drafts=1, slots=4096, block_size=64)["seen"]
+        serve(cache, topk=TOPK, widths=widths, drafts=1, slots=4096, block_size=64)["seen"]
     )
 
 

@@ -7,11 +7,13 @@ from typing import Any, NoReturn
 
 import torch
 
+from ...data.facts import either
+from ...formats import ALL_WIDTHS, Widths
+
 NAME = "mixed_mla"
 TESTED = ("0.5.17", "1.0.1")  # SGLang changes the meaning of a batch's fields from release to release
-WIDTHS = 512, 64
 CACHES = "auto", "bf16", "bfloat16", "fp8_e4m3"
-CHAIN_DRAFTERS = "EAGLE", "EAGLE3", "STANDALONE"  # NEXTN has become EAGLE by the time that we look
+DRAFTERS = "EAGLE", "EAGLE3", "STANDALONE"  # NEXTN has become EAGLE by the time that we look
 MAX_QUERIES = 16
 UNTRIED = "it has not been run with this back end"
 REFUSED = {
@@ -86,16 +88,20 @@ def _check_flags(args: Any) -> None:
         refuse(f"SGLang's {args.kv_cache_dtype} cache", "Pass --kv-cache-dtype auto or fp8_e4m3.")
 
 
+def widths_of(config: Any) -> Widths:
+    return Widths(config.kv_lora_rank, config.qk_rope_head_dim)
+
+
 def check_model(config: Any, way_out: str = ANOTHER) -> None:
     """Takes SGLang's `ModelConfig`."""
     if config.attention_arch.name != "MLA":
         refuse(f"{config.hf_config.architectures[0]}, whose attention is not MLA", way_out)
     if getattr(config.hf_text_config, "index_topk", None):
         refuse("a model with sparse attention in SGLang", way_out)
-    if (widths := (config.kv_lora_rank, config.qk_rope_head_dim)) != WIDTHS:
-        refuse(
-            "tokens of {} latent and {} rotary values; expected {} and {}".format(*widths, *WIDTHS), way_out
-        )
+    if (widths := widths_of(config)) not in ALL_WIDTHS:
+        latents, rotaries = (either(sorted(set(own))) for own in zip(*ALL_WIDTHS, strict=True))
+        found = f"tokens of {widths.latent} latent and {widths.rotary} rotary values"
+        refuse(f"{found}; expected {latents} latent, with {rotaries} rotary", way_out)
     if config.dtype not in (torch.bfloat16, torch.float16):
         refuse(f"a model in {config.dtype}", "Pass --dtype bfloat16 or float16.")
 
@@ -105,15 +111,17 @@ def scales_by_position(config: Any) -> bool:
     return bool(getattr(config.hf_text_config, "llama_4_scaling", None))
 
 
+def branches(args: Any) -> int:
+    """That a draft model follows at each step. With more than one, drafts are a tree and not a chain."""
+    return int(args.speculative_eagle_topk) if args.speculative_algorithm else 1
+
+
 def _check_drafts(args: Any) -> None:
-    if args.speculative_algorithm not in CHAIN_DRAFTERS:
-        refuse(
-            f"{args.speculative_algorithm} drafts", f"Use NEXTN, {', '.join(CHAIN_DRAFTERS)} or no drafts."
-        )
-    if args.speculative_eagle_topk != 1:
-        refuse("tree drafts, which need a mask", "Pass --speculative-eagle-topk 1.")
+    if args.speculative_algorithm not in DRAFTERS:
+        refuse(f"{args.speculative_algorithm} drafts", f"Use NEXTN, {', '.join(DRAFTERS)} or no drafts.")
     if args.speculative_num_draft_tokens > MAX_QUERIES:
-        refuse(f"over {MAX_QUERIES} draft tokens", f"Pass --speculative-num-steps {MAX_QUERIES - 1} or less.")
+        flag = f"draft-tokens {MAX_QUERIES}" if branches(args) > 1 else f"steps {MAX_QUERIES - 1}"
+        refuse(f"over {MAX_QUERIES} draft tokens", f"Pass --speculative-num-{flag} or less.")
     if args.dcp_size > 1:
         refuse(
             "drafts over a sharded cache, whose masks go by global position", "Drop --dcp-size or the drafts."

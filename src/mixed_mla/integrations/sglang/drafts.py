@@ -14,7 +14,7 @@ FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory"
 
 
 class Steps:
-    """A back end for each of a chain's forward passes. Its first token is known, and needs none."""
+    """A back end for each of a draft's forward passes. Its first tokens are known, and need none."""
 
     needs_cpu_seq_lens = False
 

@@ -10,7 +10,8 @@ from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from ... import KVCache, Paged, warmup
-from .arguments import NAME, WIDTHS, check_model, refuse, resolved
+from ...formats import Widths
+from .arguments import NAME, branches, check_model, refuse, resolved, widths_of
 
 OWN_DRAFT_BACKEND = (
     "Give the draft model one of SGLang's back ends, with --speculative-draft-attention-backend."
@@ -21,16 +22,16 @@ SCRATCH_COPIES = 2  # one in the pool of SGLang's graphs, and one for the steps 
 logger = logging.getLogger(__name__)
 
 
-def _absorbed(model: torch.nn.Module) -> list[Any]:
+def _absorbed(model: torch.nn.Module, widths: Widths) -> list[Any]:
     """The layers that attend to the cache as it is. Each has a twin for prefill, which expands the tokens."""
     layers: list[Any] = [module for module in model.modules() if isinstance(module, RadixAttention)]
-    return [layer for layer in layers if (layer.head_dim, layer.v_head_dim) == (sum(WIDTHS), WIDTHS[0])]
+    return [layer for layer in layers if (layer.head_dim, layer.v_head_dim) == (widths.total, widths.latent)]
 
 
-def _check_layers(model: torch.nn.Module, cache_dtype: torch.dtype) -> None:
+def _check_layers(model: torch.nn.Module, widths: Widths, cache_dtype: torch.dtype) -> None:
     if any(getattr(module, "learnable_sink_param", None) is not None for module in model.modules()):
         refuse("a model with attention sinks")
-    for layer in _absorbed(model):
+    for layer in _absorbed(model, widths):
         if layer.logit_cap or layer.sliding_window_size > 0:
             refuse(f"layer {layer.layer_id}, which caps its logits or has a sliding window")
         if cache_dtype == torch.float8_e4m3fn and layer.k_scale is not None and (layer.k_scale != 1).any():
@@ -41,49 +42,55 @@ def _check_layers(model: torch.nn.Module, cache_dtype: torch.dtype) -> None:
             )
 
 
-def _wrap(slots: torch.Tensor, page_size: int, model_dtype: torch.dtype) -> KVCache:
+def _wrap(slots: torch.Tensor, widths: Widths, page_size: int, model_dtype: torch.dtype) -> KVCache:
     if slots.dtype not in (model_dtype, torch.float8_e4m3fn):
         refuse(f"a {slots.dtype} cache in a {model_dtype} model", "Pass --kv-cache-dtype auto or fp8_e4m3.")
-    pages = slots[: len(slots) // page_size * page_size].view(-1, page_size, sum(WIDTHS))
-    # SGLang casts to fp8 with no scale.
-    return KVCache(pages, scales=slots.new_ones(1, dtype=torch.float32) if slots.itemsize == 1 else None)
+    pages = slots[: len(slots) // page_size * page_size].view(-1, page_size, widths.total)
+    scale = slots.new_ones(1, dtype=torch.float32) if slots.itemsize == 1 else None  # SGLang only casts
+    return KVCache(pages, scales=scale, latent=widths.latent)
 
 
 def caches(runner: Any) -> dict[int, KVCache]:
     """SGLang's own tensors, by layer."""
     if runner.is_draft_worker:
         check_model(runner.model_config, OWN_DRAFT_BACKEND)
-    pool = runner.token_to_kv_pool
+    pool, widths = runner.token_to_kv_pool, widths_of(runner.model_config)
     if type(pool) is not MLATokenToKVPool:  # its subclasses encode tokens or number slots in other ways
         refuse(f"SGLang's {type(pool).__name__}; expected the plain MLATokenToKVPool")
-    _check_layers(runner.model, pool.dtype)
+    _check_layers(runner.model, widths, pool.dtype)
     return {
         number: _wrap(
-            pool.kv_buffer[number - pool.start_layer].view(pool.dtype), pool.page_size, runner.dtype
+            pool.kv_buffer[number - pool.start_layer].view(pool.dtype), widths, pool.page_size, runner.dtype
         )
-        for number in {layer.layer_id for layer in _absorbed(runner.model)}
+        for number in {layer.layer_id for layer in _absorbed(runner.model, widths)}
     }
 
 
-def compile_kernels(model: torch.nn.Module, cache: KVCache, dtype: torch.dtype, server_args: Any) -> int:
-    """For decode, and for a chain of drafts. Returns the bytes of scratch memory that those calls take."""
-    args, device = resolved(server_args), cache.data.device
+def compile_kernels(owner: Any, cache: KVCache, dtype: torch.dtype) -> int:
+    """For decode and drafts, in the model of a runner or a sizer. Returns their bytes of scratch memory."""
+    args, widths, device = resolved(owner.server_args), widths_of(owner.model_config), cache.data.device
     table = torch.zeros(1, 1, dtype=torch.int32, device=device)
-    chain = args.speculative_num_draft_tokens if args.speculative_algorithm else 1
-    heads = max(layer.tp_q_head_num for layer in _absorbed(model))  # a sharded cache gets every shard's heads
+    drafts = args.speculative_num_draft_tokens if args.speculative_algorithm else 1
+    calls: list[tuple[int, torch.Tensor | None]] = [(queries, None) for queries in {1, drafts}]
+    if branches(args) > 1:  # a draft model still takes in what was accepted as a chain
+        calls.append((drafts, table.new_empty(1, drafts, drafts, dtype=torch.bool)))
+    # A sharded cache gets every shard's heads.
+    heads = max(layer.tp_q_head_num for layer in _absorbed(owner.model, widths))
     sizes = set()
-    for queries in {1, chain}:
-        q = torch.empty(1, queries, heads, sum(WIDTHS), dtype=dtype, device=device)
-        for form in q, (q[..., : WIDTHS[0]], q[..., WIDTHS[0] :]):
-            sizes.add(warmup(form, cache, Paged(table, table[0]), return_lse=args.dcp_size > 1))
+    for queries, mask in calls:
+        q = torch.empty(1, queries, heads, widths.total, dtype=dtype, device=device)
+        pair = q[..., : widths.latent], q[..., widths.latent :]
+        for form in (q, pair) if widths.rotary else (q,):
+            sizes.add(warmup(form, cache, Paged(table, table[0]), return_lse=args.dcp_size > 1, mask=mask))
     return sum(sizes)
 
 
 def _less_scratch(available: int, sizer: Any, *_: Any, **__: Any) -> int:
     """The bytes that `sizer`, SGLang's `KVCacheConfigurator`, may fill with its cache."""
-    page = torch.empty(sizer.page_size, sum(WIDTHS), dtype=sizer.kv_cache_dtype, device=sizer.device)
-    cache = _wrap(page, sizer.page_size, sizer.model_dtype)
-    size = SCRATCH_COPIES * compile_kernels(sizer.model, cache, sizer.model_dtype, sizer.server_args)
+    widths = widths_of(sizer.model_config)
+    page = torch.empty(sizer.page_size, widths.total, dtype=sizer.kv_cache_dtype, device=sizer.device)
+    cache = _wrap(page, widths, sizer.page_size, sizer.model_dtype)
+    size = SCRATCH_COPIES * compile_kernels(sizer, cache, sizer.model_dtype)
     logger.info("%s keeps %.1f MB of scratch memory out of the cache's budget.", NAME, size / 1e6)
     return available - size
 

@@ -9,12 +9,11 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 
-from ... import append, decode
+from ... import KVCache, append, decode
+from ...formats import Widths
 from ...layouts import Layout
 from . import NAME, refusals, register, startup
-from .caches import FORMATS, LATENT, WIDTH, row_width, wrap
-
-Pair = tuple[Tensor, Tensor]
+from .caches import FORMATS, Pair, parts, row_width, wrap
 
 logger = init_logger("vllm.mixed_mla")  # only vLLM's own loggers are printed
 
@@ -49,14 +48,14 @@ class Backend(MLACommonBackend):
         num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
     ) -> tuple[int, ...]:
         """Only 0.26 asks."""
-        return num_blocks, block_size, row_width(cache_dtype_str)
+        return num_blocks, block_size, row_width(cache_dtype_str, head_size)
 
 
 def _adjust(config: Any, cache: str) -> None:
     drafts, passes = config.speculative_config, config.compilation_config.pass_config
     if drafts and drafts.method == "mtp" and drafts.attention_backend is None:
         drafts.attention_backend = register()  # 0.26 would choose another for the MTP layer
-    if passes.fuse_rope_kvcache_cat_mla and row_width(cache) != WIDTH:
+    if passes.fuse_rope_kvcache_cat_mla and FORMATS[cache] in ("fp8_block", "mxfp4"):
         logger.warning("fuse_rope_kvcache_cat_mla is turned off: its kernel cannot write a %s cache.", cache)
         passes.fuse_rope_kvcache_cat_mla = False
 
@@ -77,6 +76,7 @@ class Impl:
         ranks = config.parallel_config.decode_context_parallel_size
         self.form = startup.Form(
             cache=self.kv_cache_dtype,
+            widths=Widths(options["kv_lora_rank"], options["qk_rope_head_dim"]),
             dtype=torch.get_default_dtype(),  # the model's, while it loads
             device=config.device_config.device,
             heads=options["num_heads"] * ranks,  # each rank gets the queries of all
@@ -93,6 +93,13 @@ class Impl:
         startup.release_scratch()
         torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.form.device)
 
+    def wrap(self, pages: Tensor, scale: Tensor) -> KVCache:
+        return wrap(pages, self.kv_cache_dtype, scale, self.form.widths)
+
+    def as_pair(self, q: Tensor | Pair) -> Pair:
+        latent = self.form.widths.latent
+        return (q[..., :latent], q[..., latent:]) if isinstance(q, Tensor) else q
+
     def do_kv_cache_update(
         self,
         kv_c_normed: Tensor,
@@ -105,21 +112,17 @@ class Impl:
     ) -> None:
         if kv_cache.numel():  # there is none yet while vLLM measures its memory
             count = slot_mapping.shape[0]  # a piecewise graph pads the rows, and not the slots
-            tokens = kv_c_normed[:count], k_pe[:count].flatten(1)
-            append(wrap(kv_cache, kv_cache_dtype, k_scale), tokens, slot_mapping)
+            tokens = parts(kv_c_normed[:count], k_pe[:count].flatten(1))
+            append(wrap(kv_cache, kv_cache_dtype, k_scale, self.form.widths), tokens, slot_mapping)
 
     def attend(
         self, q: Pair, pages: Tensor, layout: Layout, layer: Any, **options: Any
     ) -> tuple[Tensor, Any]:
         """The result, and the LSE or None."""
-        form, cache = self.form, wrap(pages, self.kv_cache_dtype, layer._k_scale)
+        form, cache = self.form, self.wrap(pages, layer._k_scale)
         options |= {"return_lse": form.return_lse, "batch_invariant": form.batch_invariant}
-        result = decode(q, cache, layout, softmax_scale=self.scale, **options)
+        result = decode(parts(*q), cache, layout, softmax_scale=self.scale, **options)
         return result if form.return_lse else (result, None)
-
-
-def as_pair(q: Tensor | Pair) -> Pair:
-    return (q[..., :LATENT], q[..., LATENT:]) if isinstance(q, Tensor) else q
 
 
 def finish_startup(builder: Any, layer_names: list[str]) -> None:

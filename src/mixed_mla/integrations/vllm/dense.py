@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 
 from ... import Paged
 from . import common, readback
-from .caches import FORMATS, LATENT, wrap
+from .caches import FORMATS, Pair
 from .shards import Shard
 from .startup import MOST_QUERIES
 
@@ -77,22 +77,22 @@ class Impl(common.Impl, base.MLACommonImpl):
     can_return_lse_for_decode = supports_dcp = True
 
     def forward_mqa(
-        self, q: Tensor | common.Pair, kv_cache: Tensor, attn_metadata: Any, layer: Any
+        self, q: Tensor | Pair, kv_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
-        (latent, rotary), step = common.as_pair(q), attn_metadata.decode
+        (latent, rotary), step = self.as_pair(q), attn_metadata.decode
         if step.q_len == 1:
             return self.attend((latent, rotary), kv_cache, step.layout, layer)
         if step.q_len:
             by_request = latent.unflatten(0, (-1, step.q_len)), rotary.unflatten(0, (-1, step.q_len))
             out, lse = self.attend(by_request, kv_cache, step.layout, layer)
             return out.flatten(0, 1), None if lse is None else lse.flatten(0, 1)
-        out = latent.new_zeros(*latent.shape[:2], LATENT)  # rows of no request are not written
+        out = latent.new_zeros(latent.shape)  # rows of no request are not written
         return self.attend((latent, rotary), kv_cache, step.layout, layer, q_indptr=step.q_indptr, out=out)
 
     def _compute_prefill_context(self, q: Tensor, pages: Tensor, metadata: Any, k_scale: Tensor) -> Any:
         if FORMATS[self.kv_cache_dtype] != "mxfp4":
             return super()._compute_prefill_context(q, pages, metadata, k_scale)
-        return readback.attend(self, q, wrap(pages, self.kv_cache_dtype, k_scale), metadata.prefill, ranks=1)
+        return readback.attend(self, q, self.wrap(pages, k_scale), metadata.prefill, ranks=1)
 
     def _context_parallel_compute_prefill_context(
         self, q: Tensor, pages: Tensor, metadata: Any, k_scale: Tensor, dcp_world_size: int, **more: Any
@@ -100,8 +100,9 @@ class Impl(common.Impl, base.MLACommonImpl):
         if FORMATS[self.kv_cache_dtype] != "mxfp4":
             inherited = super()._context_parallel_compute_prefill_context
             return inherited(q, pages, metadata, k_scale, dcp_world_size, **more)
-        cache = wrap(pages, self.kv_cache_dtype, k_scale)
-        return readback.attend(self, q, cache, metadata.prefill, ranks=dcp_world_size, **more)
+        return readback.attend(
+            self, q, self.wrap(pages, k_scale), metadata.prefill, ranks=dcp_world_size, **more
+        )
 
 
 class Backend(common.Backend):

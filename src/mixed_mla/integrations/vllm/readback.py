@@ -10,10 +10,13 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import mla_attention as base
 
 from ... import KVCache, dequantize
-from .caches import LATENT, ROTARY, WIDTH
+from ...formats import Widths
 
 PIECE = 16384  # tokens that are decoded at once, on their way to the workspace
-PIECE_BYTES = PIECE * (2 * WIDTH + 64)  # their values, and the index arithmetic
+
+
+def piece_bytes(widths: Widths) -> int:
+    return PIECE * (2 * widths.total + 64)  # their values, and the index arithmetic
 
 
 def fill(rows: Tensor, cache: KVCache, table: Tensor, starts: Tensor, indptr: Tensor, owners: Tensor) -> None:
@@ -29,7 +32,7 @@ def fill(rows: Tensor, cache: KVCache, table: Tensor, starts: Tensor, indptr: Te
 def _local(cache: KVCache, table: Tensor, context: Any, chunk: Any) -> tuple[Tensor, ...]:
     rows = context.workspace[: chunk.num_context_tokens]
     fill(rows, cache, table, chunk.starts, chunk.cu_seq_lens, chunk.token_to_seq)
-    return rows[:, None].split([LATENT, ROTARY], dim=-1)
+    return rows[:, None].tensor_split([cache.latent], dim=-1)
 
 
 def _from_all_ranks(
@@ -41,7 +44,7 @@ def _from_all_ranks(
     fill(own, cache, table, chunk.starts, chunk.padded_local_cu_seq_lens, chunk.padded_local_token_to_seq)
     context.dcp_manager.kv_gather(every, own)
     return base.reorg_kvcache(
-        *every[:, None].split([LATENT, ROTARY], dim=-1),
+        *every[:, None].tensor_split([cache.latent], dim=-1),
         chunk.padded_local_seq_lens,
         chunk.local_context_lens_allranks,
         chunk.local_starts,

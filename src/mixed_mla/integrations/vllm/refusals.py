@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention, MLACommonBackend
 from vllm.platforms import current_platform
 
+from ...formats import ALL_WIDTHS, Widths
 from . import NAME
-from .caches import FORMATS, LATENT, ROTARY
+from .caches import BLOCK_WIDTHS, FORMATS
 
 LEAVE = f"Leave out --attention-backend {NAME}."
 OTHER_CACHE = "Choose another --kv-cache-dtype, such as fp8."
@@ -45,16 +46,30 @@ def of_engine(
         yield "It has no prefill context parallelism. Leave out --prefill-context-parallel-size."
     if use_sparse and parallel.decode_context_parallel_size > 1:
         yield "It has no context parallelism for sparse models. Leave out --decode-context-parallel-size."
+    if use_sparse and (getattr(config.model_config.hf_text_config, "index_kpool", None) or 1) > 1:
+        yield f"The model's indexer picks pools of tokens (index_kpool), which we have not run. {LEAVE}"
     if format == "mxfp4" and use_sparse:
         yield f"vLLM writes a sparse model's cache by itself, and cannot write {name}. {OTHER_CACHE}"
     if format == "mxfp4" and (asked["use_kv_connector"] or config.cache_config.kv_offloading_size):
         yield f"A KV connector may cut pages by token, and our {name} pages keep scales apart. {OTHER_CACHE}"
 
 
+def _named(widths: Widths) -> str:
+    return f"{widths.latent} + {widths.rotary}"
+
+
 def of_layer(options: dict[str, Any]) -> Iterator[str]:
     """Takes the arguments of a layer's implementation."""
-    if (widths := (options["kv_lora_rank"], options["qk_rope_head_dim"])) != (LATENT, ROTARY):
-        yield f"The latent and rotary widths are {widths}; expected {LATENT, ROTARY}. {LEAVE}"
+    widths, name = Widths(options["kv_lora_rank"], options["qk_rope_head_dim"]), options["kv_cache_dtype"]
+    # vLLM's prefill reads earlier tokens back with a kernel that is compiled for these sizes alone.
+    served = [x for x in ALL_WIDTHS if x.total in MLACommonBackend.get_supported_head_sizes()]
+    if widths not in served:
+        yield (
+            f"A token has {_named(widths)} latent and rotary values; expected "
+            f"{' or '.join(map(_named, served))}, which this vLLM's prefill can read too. {LEAVE}"
+        )
+    elif FORMATS[name] == "fp8_block" and widths != BLOCK_WIDTHS:
+        yield f"A {name} cache holds {_named(BLOCK_WIDTHS)} values, not {_named(widths)}. {OTHER_CACHE}"
     for name in LAYER_OPTIONS:
         if options.get(name) is not None:
             yield f"The model's attention uses {name}. {LEAVE}"

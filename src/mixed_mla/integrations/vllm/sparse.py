@@ -13,6 +13,7 @@ from vllm.v1.attention.backends.mla.sparse_utils import triton_convert_req_index
 
 from ... import Sparse
 from . import common
+from .caches import Pair
 from .startup import MOST_QUERIES
 
 
@@ -28,9 +29,9 @@ class Builder(base.SparseMLACommonMetadataBuilder):
 
 class Impl(common.Impl, base.SparseMLACommonImpl):
     def forward_mqa(
-        self, q: Tensor | common.Pair, kv_cache: Tensor, attn_metadata: Any, layer: Any
+        self, q: Tensor | Pair, kv_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
-        q = common.as_pair(q)
+        q = self.as_pair(q)
         positions = self.topk_indices_buffer[: q[0].shape[0]]
         slots, counts = triton_convert_req_index_to_global_index(
             attn_metadata.req_id_per_token[: q[0].shape[0]],

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ... import Paged, Sparse, warmup
-from .caches import FORMATS, LATENT, ROTARY, sample
-from .readback import PIECE_BYTES
+from ...formats import Widths
+from .caches import FORMATS, parts, sample
+from .readback import piece_bytes
 
 MOST_QUERIES = 16  # of a request that goes to decode, unless drafts need more: the most that are tested
 
@@ -20,6 +21,7 @@ class Form:
     """What all of a layer's calls have in common."""
 
     cache: str  # vLLM's name
+    widths: Widths
     dtype: torch.dtype
     device: torch.device
     heads: int
@@ -31,15 +33,15 @@ class Form:
 @cache
 def compile_kernels(form: Form, page_size: int, most_queries: int) -> int:
     """Returns the most scratch memory that a call takes, in bytes."""
-    kv = sample(form.cache, page_size, form.dtype, form.device)
+    kv = sample(form.cache, form.widths, page_size, form.dtype, form.device)
     indices = torch.zeros(1, 2, dtype=torch.int32, device=form.device)
     layout = Sparse(indices, indices[:, 0]) if form.sparse else Paged(indices, indices[:, 0])
 
     def warm(*leading: int, q_indptr: Tensor | None = None) -> int:
-        q = torch.empty(*leading, form.heads, LATENT + ROTARY, dtype=form.dtype, device=form.device)
+        q = torch.empty(*leading, form.heads, form.widths.total, dtype=form.dtype, device=form.device)
         flags = {"return_lse": form.return_lse, "batch_invariant": form.batch_invariant}
         return warmup(
-            (q[..., :LATENT], q[..., LATENT:]), kv, layout, backend=None, q_indptr=q_indptr, **flags
+            parts(*q.split(form.widths, dim=-1)), kv, layout, backend=None, q_indptr=q_indptr, **flags
         )
 
     if form.sparse:
@@ -49,7 +51,7 @@ def compile_kernels(form: Form, page_size: int, most_queries: int) -> int:
 
 def scratch_bytes(form: Form, page_size: int) -> int:
     decoding = 2 * compile_kernels(form, page_size, MOST_QUERIES)  # in the graphs' pool, and outside it
-    return decoding + (PIECE_BYTES if FORMATS[form.cache] == "mxfp4" else 0)
+    return decoding + (piece_bytes(form.widths) if FORMATS[form.cache] == "mxfp4" else 0)
 
 
 def hold_scratch(form: Form, size: int) -> None:
