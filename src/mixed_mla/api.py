@@ -32,6 +32,7 @@ def decode(
     q_indptr: Tensor | None = ...,
     q_scale: Tensor | None = ...,
     sinks: Tensor | None = ...,
+    lse_without_sinks: bool = ...,
     mask: Tensor | None = ...,
     extra: Extra | None = ...,
     batch_invariant: bool = ...,
@@ -50,6 +51,7 @@ def decode(
     q_indptr: Tensor | None = ...,
     q_scale: Tensor | None = ...,
     sinks: Tensor | None = ...,
+    lse_without_sinks: bool = ...,
     mask: Tensor | None = ...,
     extra: Extra | None = ...,
     batch_invariant: bool = ...,
@@ -68,6 +70,7 @@ def decode(
     q_indptr: Tensor | None = ...,
     q_scale: Tensor | None = ...,
     sinks: Tensor | None = ...,
+    lse_without_sinks: bool = ...,
     mask: Tensor | None = ...,
     extra: Extra | None = ...,
     batch_invariant: bool = ...,
@@ -85,6 +88,7 @@ def decode(
     q_indptr: Tensor | None = None,
     q_scale: Tensor | None = None,
     sinks: Tensor | None = None,
+    lse_without_sinks: bool = False,
     mask: Tensor | None = None,
     extra: Extra | None = None,
     batch_invariant: bool = False,
@@ -111,6 +115,7 @@ def decode(
         q_scale: one float32 that multiplies an fp8 q.
         sinks: float32 `[heads]`: each is the unscaled score of one more token, whose value is 0. The LSE
             includes it, so give them to just one of the parts that `merge` joins.
+        lse_without_sinks: the LSE is that of the tokens alone, as FlashMLA's is. Do not `merge` by it.
         mask: bool `[batch, q_len, q_len]`, in place of `causal`: which of the last `q_len` tokens each query
             sees. It sees all before them.
         extra: a second `(cache, layout)` of the same widths, in any format. Its tokens join the softmax, and
@@ -140,6 +145,7 @@ def decode(
         sinks,
         mask,
         None if extra is None else checked_extra(extra),
+        lse_without_sinks,
         out,
     )
     if not is_compiling():

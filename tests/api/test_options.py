@@ -70,6 +70,19 @@ def test_a_long_request_counts_its_sink_once(target, short_stretches, format, he
     target.check(problem, batch_invariant=True)
 
 
+@kernels
+@pytest.mark.parametrize("lengths", [[500, 0, 1, 70], [900]], ids=["uneven", "one"])
+@pytest.mark.parametrize("q_len", [2, "packed"])
+def test_an_lse_without_the_sinks(target, short_stretches, format, heads, lengths, q_len):
+    q_len = [2] * len(lengths) if q_len == "packed" else q_len
+    problem = with_sinks(make_problem(format, lengths, heads=heads, q_len=q_len))
+    for invariant in False, True:
+        out, lse = target.decode(problem, lse_without_sinks=True, batch_invariant=invariant)
+        assert_solves(problem, out)
+        for got, (_, want) in zip(problem.split(lse), replace(problem, sinks=None).expected(), strict=True):
+            assert_lse_close(got, want)
+
+
 def test_a_part_with_sinks_merges_with_one_without(target):
     problem = with_sinks(make_problem("bf16", [90], heads=5, q_len=2, causal=False))
     first = replace(problem, layout=mla.Ragged(ints([0, 30])))
@@ -227,7 +240,7 @@ def test_a_graph_reads_new_values(pooled_gpu):
     with torch.cuda.graph(graph):
         out = step(*inputs, backend=pooled_gpu.backend)
     *_, sinks, mask, (_, layout) = inputs
-    sinks.normal_(), mask.logical_not_(), layout.indptr[1:2].fill_(100)
+    sinks.normal_(), mask.logical_not_(), layout.tensors[0][1:2].fill_(100)
     graph.replay()
     assert_same_bits(out, step(*inputs, backend=pooled_gpu.backend))
 

@@ -158,7 +158,7 @@ def test_the_models_suite_has_every_width_and_each_option(bench, no_gpu, monkeyp
     for latent, rotary in formats.ALL_WIDTHS:
         row = rows[f"{latent} + {rotary}"]
         assert (row["bytes"], row["baseline"]) == (4 * 128 * (latent + rotary), "512 + 64")
-    assert rows["64 heads, top-8"]["bytes"] == 2 * (2 + 8) * 583
+    assert rows["1 x 64, top-8"]["bytes"] == 2 * (2 + 8) * 583
     assert max(len(line) for line in out.splitlines()) <= 100
     (tree,) = (case.problem(torch.device("cpu")).mask for case in cases.models(["fp8"], 64) if case.tree)
     assert tree.int().tolist() == [[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 1, 0, 1]]]

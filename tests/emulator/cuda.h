@@ -37,6 +37,7 @@ inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 8 * sizeof x; }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __log2f(x) ((x) >= 0 ? log2f(x) : NAN)  // like a card's, a NaN carries no bits of the input
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_ru(float a, float b) { return a + b < double(a) + b ? nextafterf(a + b, INFINITY) : a + b; }
 
 inline void __syncthreads() { machine::meet(machine::block->barriers[0], machine::block->threads.size()); }

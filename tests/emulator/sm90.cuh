@@ -24,6 +24,10 @@ inline void e4m3_to_fp16(u32 four, u32& first, u32& second) {
 inline u32 times_fp16(u32 a, u32 b) {
   return pack_fp16(fp16_to_float(a) * fp16_to_float(b), fp16_to_float(a >> 16) * fp16_to_float(b >> 16));
 }
+inline u32 times_bf16(u32 a, u32 b) {
+  auto half = [](u32 pair, int i) { return __uint_as_float(pair >> 16 * i << 16); };
+  return pack_bf16(half(a, 0) * half(b, 0), half(a, 1) * half(b, 1));
+}
 inline u32 high_times(u32 x, u32 pair) { return times_fp16((x >> 16) * 0x10001, pair); }
 inline u32 low_times(u32 x, u32 pair) { return high_times(x << 16, pair); }
 inline u32 high_half(u32 x) { return x >> 16; }

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's pages, and the 656-byte token with fnuz codes, against their bytes as FlashMLA lays them out."""
+"""DeepSeek-V4's pages, and the 656-byte token with fnuz codes, against FlashMLA's layout of their bytes."""
 
 import pickle
 from dataclasses import replace

@@ -186,8 +186,10 @@ def test_each_operator_passes_opcheck(target, name, format):
     # opcheck compares inputs before and after, so they hold no NaN.
     cache, backend = mla.quantize(torch.randn(4, 8, 576), format, backend="cpu"), target.backend
     q, slots = torch.randn(2, 16, 576).bfloat16(), ints([5, -1, 30])
-    tensors, layout = (format, *cache.tensors), ("paged", None, ints([[1, 3], [0, 2]]), ints([11, 16]))
+    tensors, layout = (format, None, *cache.tensors), ("paged", None, ints([[1, 3], [0, 2]]), ints([11, 16]))
     call = (q, None, None, None, *tensors, *layout, 0.05, True, False, backend, format == "bf16")
+    sinks, extra = (torch.randn(16), (*tensors, *layout)) if format == "bf16" else (None, [None] * 9)
+    call += (sinks, None, *extra, False)
     arguments = {
         "decode": call,
         "decode_into": (torch.zeros(2, 16, 512, dtype=torch.bfloat16), *call),

@@ -249,7 +249,7 @@ def lses(t, *shape):
 
 OTHERS = [
     (ValueError, "format is 'int4'", lambda t: mla.quantize(t(2, 576), "int4")),
-    (ValueError, "kv has shape", lambda t: mla.quantize(t(2, 512), "fp8")),
+    (ValueError, "kv has 500 values", lambda t: mla.quantize(t(2, 500), "fp8")),
     (TypeError, "kv has dtype", lambda t: mla.quantize(t(2, 576, dtype=FP8), "fp8")),
     (ValueError, "kv has .*the limit", lambda t: mla.quantize(t.huge(2**31, 576), "fp8")),
     (ValueError, "takes no scale", lambda t: mla.quantize(t(2, 576), "bf16", scale=1.0)),

@@ -41,6 +41,7 @@ class Call:
     sinks: Tensor | None = None
     mask: Tensor | None = None
     extra: Extra | None = None  # runtime/joined.py makes two calls of this one, unless the back end `joins`
+    lse_without_sinks: bool = False  # runtime/drained.py serves it for a back end that does not
     out: Tensor | None = None  # a launch finds one here, and fills it
     lse: Tensor | None = None  # likewise, under return_lse
 

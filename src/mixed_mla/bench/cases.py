@@ -147,7 +147,7 @@ def _deepseek_v4(shrink: int) -> Iterator[Case]:
     """A window of tokens and the top k of the compressed ones, with sinks."""
     case = partial(Case, layout="sparse", page_size=64, sinks=True)
     for q_len, heads, k in product((1, 2), (64, 128), (512 // shrink, 1024 // shrink)):
-        name = f"{heads} heads, top-{k}" + f", q_len {q_len}" * (q_len > 1)
+        name = f"{q_len} x {heads}, top-{k}"
         yield case(name, "fp8_v4", 128 // shrink, 128 // shrink, heads=heads, q_len=q_len, extra_length=k)
 
 

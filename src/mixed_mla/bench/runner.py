@@ -56,11 +56,8 @@ class Runner:
         q, kv, layout, scale = problem.q, problem.cache, problem.layout, problem.softmax_scale
         result.backend = backend_for(problem, backend)
 
-        sinks, mask, extra = (
-            problem.sinks,
-            problem.mask,
-            problem.extra and (problem.extra.cache, problem.extra.layout),
-        )
+        sinks, mask, far = problem.sinks, problem.mask, problem.extra
+        extra = (far.cache, far.layout) if far else None
 
         def call() -> torch.Tensor:
             return api.decode(

@@ -3,6 +3,7 @@
 import argparse
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -12,11 +13,11 @@ from rich.text import Text
 from .. import api
 from ..bench.runner import FAILURES, backend_for, judge, reason_of
 from ..formats import FORMATS
-from ..testing import TOLERANCE, make_problem, relative_error
+from ..testing import TOLERANCE, Problem, make_problem, relative_error
 from . import machine
 from .terminal import new_table, say, track
 
-HELP = "test one back end, in every format and layout, against the float64 reference"
+HELP = "test one back end, in every format, layout and option, against the float64 reference"
 
 LENGTHS = (0, 1, 63, 65, 300, 2500)  # nothing, either side of a tile, and enough to split
 # Each layout gets another number of query rows, since kernels are shaped by it.
@@ -26,11 +27,24 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "page_list": {"heads": 16, "q_len": 2, "page_size": 1},
     "sparse": {"heads": 64},
 }
-TESTS = (*LAYOUTS, "quantize")
+TESTS = (*LAYOUTS, "narrowest", "options", "quantize")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     machine.add_backend_option(parser)
+
+
+def _problem(format: str, test: str, device: torch.device) -> Problem:
+    make = partial(make_problem, format, LENGTHS, device=device)
+    if test in LAYOUTS:
+        return make(layout=test, **LAYOUTS[test])
+    if test == "narrowest":
+        latent, rotary = min(FORMATS[format].holds)
+        return make(layout="paged", latent=latent, rotary=rotary)
+    problem, drafts = make(layout="paged", heads=8, q_len=4), torch.arange(4, device=device)
+    problem.sinks, problem.extra = torch.linspace(-2, 8, 8, device=device), make(seed=1)
+    problem.mask = ((drafts == 0) | (drafts == drafts[:, None])).repeat(len(LENGTHS), 1, 1)
+    return problem
 
 
 def _quantize_error(format: str, device: torch.device, backend: str | None) -> float:
@@ -66,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
             if test == "quantize":
                 error = _quantize_error(format, device, backend)
             else:
-                problem = make_problem(format, LENGTHS, layout=test, device=device, **LAYOUTS[test])
+                problem = _problem(format, test, device)
                 tested[backend_for(problem, backend)].append(f"{format} {test}")
                 error = problem.error(problem.decode(backend=backend))
             failure = judge(error)
@@ -79,7 +93,8 @@ def run(arguments: argparse.Namespace) -> int:
     table = new_table(["format"], TESTS)
     for format in FORMATS:
         table.add_row(format, *(cells[format, test] for test in TESTS))
-    say(table, "", *_coverage(tested))
+    legend = "narrowest: the format's least widths. options: sinks, a tree mask and a second cache."
+    say(table, "", legend, *_coverage(tested))
     if failures:
         say(*failures, f"{len(failures)} of {len(cells)} checks failed.", style="red")
         return 1

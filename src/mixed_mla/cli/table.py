@@ -118,7 +118,8 @@ def _notes(report: Report) -> Iterator[str]:
     if report.suite != "leaderboard":
         yield "vs first: time as a multiple of that of the first row in its group."
     if report.suite == "models":
-        yield "Pages are shuffled, and hold 64 tokens. Widths are latent + rotary. 16 heads unless a row says otherwise."
+        yield "Pages are shuffled, and hold 64 tokens. Widths are latent + rotary, with 16 heads."
+        yield "fp8_v4: queries x heads, over a window and the top k of a second cache, with sinks."
     if report.suite == "serving":
         yield "Pages are shuffled, and hold 64 tokens unless a row says otherwise. Sparse has 128 heads."
     if case := next((result.case for result in results if result.case.first_length), None):

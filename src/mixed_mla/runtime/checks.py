@@ -185,6 +185,8 @@ def check(call: Call, signature: Signature) -> Spec:
         out.expect_dense_rows()
         out.expect_writable()
     options = {*tensors, *(name for name, flag in flags.items() if flag)} - {"q", "out"}
+    if not options >= {"sinks", "return_lse"}:
+        options.discard("lse_without_sinks")  # it is met already
     return Spec(
         pool=pool,
         kind=layout.kind,

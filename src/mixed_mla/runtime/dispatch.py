@@ -12,6 +12,7 @@ from ..backends.contract import Backend, Call, Launch, Launcher, Spec
 from ..cache import Pool
 from ..data.facts import either, extent_of
 from ..data.torch_private import tensor_maker
+from . import drained
 from .checks import OUT, Q_ROPE, Q, check, sizes_of
 from .joined import Joined, parts_of
 from .signature import Signature, form_of
@@ -28,7 +29,8 @@ def load(name: str) -> Backend:
 
 def _declines(backend: Backend, work: Spec | Pool | None) -> str | None:
     if isinstance(work, Spec):
-        reasons = (backend.SERVES.lacks(part) or backend.declines(part.pool, part) for part in parts_of(work))
+        parts = parts_of(drained.without_sinks(work))
+        reasons = (backend.SERVES.lacks(part) or backend.declines(part.pool, part) for part in parts)
         return next(filter(None, reasons), None)
     return (backend.SERVES.lacks_format(work.format) or backend.declines(work, None)) if work else None
 
@@ -54,9 +56,10 @@ def choose(device: torch.device, work: Spec | Pool | None, name: str | None) -> 
 
 
 def launcher_of(backend: Backend, spec: Spec) -> Launcher:
-    return (
-        Joined(backend, spec) if spec.extra and not backend.SERVES.joins_extra(spec) else backend.build(spec)
-    )
+    in_two = spec.extra and not backend.SERVES.joins_extra(spec)
+    if drained.OPTION in spec.options and (in_two or drained.OPTION not in backend.SERVES.options):
+        return drained.Drained(launcher_of(backend, drained.without_sinks(spec)), spec)
+    return Joined(backend, spec) if in_two else backend.build(spec)
 
 
 def gpu_of(device: torch.device) -> int | None:

@@ -20,7 +20,17 @@ SERVES = Serves(
     widths=ALL_WIDTHS,
     layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
     queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),
-    options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant", "sinks", "mask"),
+    options=(
+        "q_rope",
+        "q_indptr",
+        "q_scale",
+        "causal",
+        "return_lse",
+        "batch_invariant",
+        "sinks",
+        "mask",
+        "lse_without_sinks",
+    ),
     joins=("slots",),
 )
 

@@ -13,7 +13,7 @@ from ..cuda.codec import TYPES
 from ..cuda.structs import divisor, slot_strides
 from .variants import SOURCES, Grid
 
-TILE, SCALE_ROW_BYTES = 64, 48
+TILE = 64
 STRETCH = 1 << 15  # tokens: a sum over so many drifts by 2e-4, and a new one costs under 1% of their time
 
 _read = partial(structs.read, SOURCES / "arguments.cuh")
@@ -30,7 +30,8 @@ def _in_bulk(pool: Pool, mode: str) -> bool:
     (_, token), _, (_, scales) = pool.part_strides
     unbroken = pool.page_size % TILE == 0 if mode == "pages" else pool.unbroken
     dense = pool.rope is None and token == pool.format.token_bytes
-    return unbroken and dense and pool.format.scale_bytes <= scales <= SCALE_ROW_BYTES
+    least = pool.format.scale_bytes if pool.format.scales_apart else 0
+    return unbroken and dense and least <= scales <= (48 if least > 16 else 32)  # SCALE_ROW_BYTES
 
 
 def of_spec(spec: Spec) -> bytes:

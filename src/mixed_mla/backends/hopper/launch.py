@@ -25,7 +25,10 @@ class Launcher:
         spec = self.spec
         variant = variants.variant(spec.pool.format, spec.mode, rows, self.compiled)
         kernel = driver.load(variant, spec.device, variants.THREADS, variants.SHARED_BYTES)
-        return kernel, scratch.sized(spec.device, rows, spec.pool.widths.latent)
+        return kernel, self._scratch(rows)
+
+    def _scratch(self, rows: int) -> scratch.Scratch:
+        return scratch.sized(self.spec.device, rows, self.spec.pool.widths.latent)
 
     def _grid(self, sizes: Sizes) -> variants.Grid:
         return variants.plan(self.spec, sizes.requests, sizes.queries, self.sms)
@@ -39,9 +42,7 @@ class Launcher:
         )
 
     def scratch_bytes(self, sizes: Sizes) -> int:
-        return scratch.sized(
-            self.spec.device, self._grid(sizes).rows, self.spec.pool.widths.latent
-        ).total_bytes
+        return self._scratch(self._grid(sizes).rows).total_bytes
 
     def warm_up(self, sizes: Sizes) -> None:
         for rows in (self._grid(sizes).rows,) if self.spec.q_len else variants.ROWS:
@@ -70,7 +71,12 @@ class _Bound:
     def _extended(self, first: bytes, call: Call) -> bytes:
         request, query, token = self.mask_strides
         strides = MASK_STRIDES.pack(request=request, query=query, token=token)
-        options = OPTIONS.pack(sinks=address(call.sinks), mask=address(call.mask), mask_strides=strides)
+        options = OPTIONS.pack(
+            sinks=address(call.sinks),
+            mask=address(call.mask),
+            mask_strides=strides,
+            lse_without_sinks=call.lse_without_sinks,
+        )
         extra = b""
         if call.extra:
             cache, layout = call.extra

@@ -17,7 +17,6 @@ from ._metadata import (
     get_mla_metadata_dense_fp8,
     unsplit,
 )
-from ._sinks import drain
 from ._sparse import picked
 
 __all__ = [
@@ -35,7 +34,13 @@ EXTRA = "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"
 
 
 def _dense(
-    attend: Attend, q: Tensor, k_cache: Tensor, descale_k: Tensor | None, layout: Paged, out: Tensor
+    attend: Attend,
+    q: Tensor,
+    k_cache: Tensor,
+    descale_k: Tensor | None,
+    layout: Paged,
+    sinks: Tensor | None,
+    out: Tensor,
 ) -> Tensor:
     """Each KV head serves a run of adjacent query heads. Returns the LSE."""
     expect("k_cache", k_cache, ("pages", "page_size", "kv_heads", q.shape[3]), HALVES + FP8)
@@ -43,8 +48,12 @@ def _dense(
     heads, kv_heads = q.shape[2], k_cache.shape[2]
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"q has {heads} heads; expected a multiple of k_cache's {kv_heads}.")
-    parts = zip(q.chunk(kv_heads, 2), k_cache.unbind(2), out.chunk(kv_heads, 2), strict=True)
-    lses = [attend(part, KVCache(data, scales=scale), layout, out=into)[1] for part, data, into in parts]
+    each = [None] * kv_heads if sinks is None else sinks.chunk(kv_heads)
+    parts = zip(q.chunk(kv_heads, 2), k_cache.unbind(2), each, out.chunk(kv_heads, 2), strict=True)
+    lses = [
+        attend(part, KVCache(data, scales=scale), layout, sinks=own, out=into)[1]
+        for part, data, own, into in parts
+    ]
     return lses[0] if kv_heads == 1 else torch.cat(lses, 2)
 
 
@@ -101,7 +110,9 @@ def flash_mla_with_kvcache(
         raise ValueError("extra_k_cache and extra_indices_in_kvcache go together.")
     refuse(extra_topk_length=extra_k_cache is None and extra_topk_length is not None)
     if attn_sink is not None:
-        expect("attn_sink", attn_sink, (q.shape[2],), device=q.device)
+        attn_sink = (
+            expect("attn_sink", attn_sink, (q.shape[2],), device=q.device).detach().float().contiguous()
+        )
     shape, dtype = (*q.shape[:-1], LATENT), q.dtype if q.dtype in HALVES else torch.bfloat16
     out = q.new_empty(shape, dtype=dtype) if out is None else expect("out", out, shape, [dtype], q.device)
     attend: Attend = partial(
@@ -110,6 +121,7 @@ def flash_mla_with_kvcache(
         causal=causal,
         return_lse=True,
         q_scale=fp8_scale("descale_q", descale_q, "q", q),
+        lse_without_sinks=True,
         batch_invariant=invariant,
     )
 
@@ -118,18 +130,15 @@ def flash_mla_with_kvcache(
         refuse(kv_format=kv_format is not None)
         if block_table is None or cache_seqlens is None:
             raise ValueError("Without indices, block_table and cache_seqlens are both needed.")
-        lse = _dense(attend, q, k_cache, descale_k, Paged(block_table, cache_seqlens), out)
+        lse = _dense(attend, q, k_cache, descale_k, Paged(block_table, cache_seqlens), attn_sink, out)
     else:
         refuse(causal=causal)
         expect_choice("With indices, is_fp8_kvcache", is_fp8_kvcache, True, None)
         main, extra = picked(MAIN, k_cache, indices, topk_length, q, kv_format), None
         if extra_k_cache is not None and extra_indices_in_kvcache is not None:
             extra = picked(EXTRA, extra_k_cache, extra_indices_in_kvcache, extra_topk_length, q, kv_format)
-        _, lse = attend(q, *main, out=out, extra=extra)
-    lse = _as_flash_mla(lse)
-    if attn_sink is not None:
-        drain(out, lse.transpose(1, 2), attn_sink)
-    return out, lse
+        _, lse = attend(q, *main, sinks=attn_sink, extra=extra, out=out)
+    return out, _as_flash_mla(lse)
 
 
 def flash_mla_with_kvcache_fp8(

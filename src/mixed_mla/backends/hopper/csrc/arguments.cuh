@@ -81,6 +81,7 @@ struct Options {
   const float* sinks;
   const u8* mask;
   MaskStrides mask_strides;
+  int lse_without_sinks;
 };
 
 // The PARAMETER of a kernel that is compiled with SINKS, MASKED or EXTRA. Any other takes the `Arguments` alone.

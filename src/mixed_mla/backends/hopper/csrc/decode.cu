@@ -53,7 +53,7 @@ DEVICE void score_swapped(const Arguments& args, const Split& split, int length,
     bool last = done + TILE >= length;
     if (last) {
       softmax.conclude(handoff);
-      sink.join(handoff);
+      sink.join(args, split, handoff);
     }
     if (SCORERS > 1 || last) shared.handoff_ring.publish(at.turn);
   }
@@ -77,7 +77,7 @@ DEVICE void score_upright(const Arguments& args, const Split& split, int length,
     }
     bool last = done + TILE >= length;
     scorer.hand_over(handoff, last);
-    if (last) sink.join(handoff);
+    if (last) sink.join(args, split, handoff);
     shared.handoff_ring.publish(at.turn);
   }
 }
@@ -88,7 +88,7 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
     shared.split_ring.wait_full(stretch.turn);
     const Split& split = shared.splits[stretch.turn.stage];
     if (uniform(split.workers) == 0) break;
-    Sink sink(args, split, stretch.from == 0);
+    Sink sink(args, split, in_warpgroup());
     load_query(args, split, scale, shared);
     int length = max(stretch.tokens(args.shapes, split), 1);
     int seen = uniform(split.seen - stretch.from);
@@ -134,6 +134,13 @@ DEVICE void prepare(const Arguments& args, Shared& shared) {
   sync(WHOLE_BLOCK, THREADS);
 }
 
+// Where the two roles' code outgrows the kernel's first 64 KB, the scorers' should come first, since every tile waits
+// for it. ptxas puts it there if the answer comes through a shuffle.
+DEVICE bool is_scorer(u32 role) {
+  if constexpr (!Format::DECODES || FEWEST_ROWS) return role - FIRST_SCORER < SCORERS;
+  return uniform(FIRST_SCORER > 0 ? threadIdx.x >= FIRST_SCORER * WARPGROUP : threadIdx.x < SCORERS * WARPGROUP);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ PARAMETER given) {
   const Arguments& args = *(const Arguments*)&given;
   Shared& shared = *(Shared*)dynamic_shared();
@@ -148,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
   prepare(args, shared);
   pin(unit);  // nothing waited for these until now
   pin(q_unit);
-  if (role - FIRST_SCORER < SCORERS) {
+  if (is_scorer(role)) {
     keep_registers<REGISTERS.scorer>();
     score_tiles(args, unit * q_unit * args.softmax_scale * LOG2_E, shared);
   } else {

@@ -1,32 +1,27 @@
 // An accumulator's sums become cells, of the output or of a partial.
 #pragma once
 #include "partials.cuh"
-#include "sinks.cuh"
 #include "values.cuh"
 
-DEVICE float sum_of(const Handoff& handoff, u32 row) {
-  float4 all = handoff.per_warp[row];
-  return (all.x + all.y) + (all.z + all.w);
-}
-
 DEVICE float normaliser(const Handoff& handoff, u32 row, float unit) {
-  float sum = sum_of(handoff, row);
-  return sum == 0 || (SINKS && sum == power_of_two(DROWNED)) ? 0 : __fdividef(unit, sum);
+  float sum = handoff.sum(row);
+  return sum == 0 ? 0 : __fdividef(unit, sum);
 }
-
-DEVICE float lse_of(const Handoff& handoff, u32 row) { return handoff.shifts[row] + __log2f(sum_of(handoff, row)); }
 
 DEVICE float2 weight_of(const Handoff& handoff, u32 row, float unit, int exponent) {
-  return {lse_of(handoff, row), normaliser(handoff, row, unit) * power_of_two(exponent)};
+  return {handoff.lse(row), normaliser(handoff, row, unit) * power_of_two(exponent)};
 }
 
-// The cell of the thread's row r. Where its two columns are a MATRIX apart, it trades one with the next quad.
-DEVICE void pack_cell(Cell& pairs, const Side& side, int r, float factor, bool fp16) {
+// The cell of the thread's row r. Where its two columns are a MATRIX apart, it trades with other quads.
+DEVICE void pack_cell(Cell& pairs, const Output& out, int own, int r, float factor, bool fp16) {
   UNROLL for (int m = 0; m < STRIPS; ++m) {
-    const float* x = side[m] + r / 2 * MATRIX_RESULTS + r % 2;
+    const float* x = out[own][m] + r / 2 * MATRIX_RESULTS + r % 2;
     pairs[m] = pack(fp16, x[0] * factor, x[2] * factor);
     if constexpr (!Format::DECODES) {
       pairs[m] = permute(pairs[m], __shfl_xor_sync(ALL_LANES, pairs[m], QUAD), quad() % 2 ? HIGH_SWAPPED : LOW_SHORTS);
+    } else if (is_tail(own, m)) {
+      auto of_quad = [&](u32 from) { return __shfl_sync(ALL_LANES, pairs[m], from % QUADS * QUAD + in_quad()); };
+      pairs[m] = permute(of_quad(2 * quad()), of_quad(2 * quad() + 1), quad() < QUADS / 2 ? LOW_SHORTS : HIGH_SHORTS);
     }
   }
 }
@@ -39,7 +34,7 @@ DEVICE void store_output(const Arguments& args, const Split& split, const Output
     float factor = normaliser(handoff, row(r), unit);
     UNROLL for (int own = 0; own < OWN_SIDES; ++own) {
       Cell pairs;
-      pack_cell(pairs, out[own], r, factor, args.shapes.out_type == FP16);
+      pack_cell(pairs, out, own, r, factor, args.shapes.out_type == FP16);
       if (row(r) < rows) store_cell(place + first_column(own, 0, 0), pairs);
     }
   }
@@ -62,7 +57,7 @@ DEVICE void store_partial(Partial& partial, const Output& out, float unit, const
       if (quad() == r % QUADS) kept[r / QUADS] = exponent;
       UNROLL for (int own = 0; own < OWN_SIDES; ++own) {
         Cell pairs;
-        pack_cell(pairs, out[own], r, power_of_two(-exponent), true);
+        pack_cell(pairs, out, own, r, power_of_two(-exponent), true);
         StoredCell* cells = partial.cells + row(0) * ROW_CELLS + SET_CELLS * (WARPS * side(own) + warp()) + quad();
         store_relaxed(cells + (r % 2 + r / 2 * MATRIX) * ROW_CELLS, stored(pairs));
       }

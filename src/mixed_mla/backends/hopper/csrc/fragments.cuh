@@ -9,7 +9,7 @@
 using Fragment = u32[MATRICES];
 
 // With these, permute takes a short from each of two words.
-enum Selector : u32 { LOW_SHORTS = 0x5410, HIGH_SHORTS = 0x7632, HIGH_SWAPPED = 0x3276 };
+enum Selector : u32 { LOW_SHORTS = 0x5410, HIGH_SHORTS = 0x7632, HIGH_SWAPPED = 0x3276, HIGH_TWICE = 0x3232 };
 
 // Register i of a result belongs to the thread's row row_of(i), and to its token or column half_of(i).
 constexpr int OWN_ROWS = ROWS / QUAD;

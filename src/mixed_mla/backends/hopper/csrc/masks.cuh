@@ -33,7 +33,7 @@ DEVICE void hide_drafts(Scores& scores, const Arguments& args, const Split& spli
     UNROLL for (int i = 0; i < RESULTS; ++i) {
       if (hidden >> i & 1) scores[i] -= INF;
     }
-  } else {
+  } else if constexpr (MODE != SLOTS) {  // a list of slots has all that its query sees
     u32 first_row = afresh(split.first_row);
     UNROLL for (int i = 0; i < RESULTS; ++i) {
       if (int(token_of_score(i) - args.shapes.heads.quotient(first_row + row_of_score(i))) >= seen) scores[i] -= INF;

@@ -94,7 +94,7 @@ template <class F> DEVICE float convert_row(bool fp16, u8* q, u32 row) {
     float gain = power_of_two(-exponent);
     UNROLL for (int i = 0; i < PANELS * PART_PAIRS; ++i) {
       u32& pair = pairs[i / PART_PAIRS][i % PART_PAIRS];
-      bool to_fp16 = !F::ROTARY_IN_BF16 || i < LATENT_PANELS * PART_PAIRS;
+      bool to_fp16 = !F::ROTARY_IN_BF16 || i < CODED / PANEL_COLUMNS * PART_PAIRS;
       pair = pack(to_fp16, unpack(false, pair, 0) * gain, unpack(false, pair, 1) * gain);
     }
   }

@@ -7,7 +7,7 @@
 #include "arguments.cuh"
 #include "roles.cuh"
 
-constexpr int SCALE_ROW_BYTES = 48;  // as in arguments.py
+constexpr int SCALE_ROW_BYTES = SCALE_BYTES > CHUNK_BYTES ? 48 : 32;  // as in arguments.py
 constexpr int SCALE_OFFSETS = 4096;
 static_assert(!SCALES_APART || CHUNK_BYTES - 1 + SCALE_BYTES <= SCALE_ROW_BYTES,
               "a row holds a token's scales at any offset in a chunk");

@@ -25,7 +25,7 @@ DEVICE void multiply_panels(Scores& s, const u8* tile, const u8* q) {
 // Starts the product. `near_end()` runs before its last round where tokens are decoded, and else once it has started.
 template <class NearEnd, class F = Format>
 DEVICE void multiply(Scores& s, Tokens& tokens, Shared& shared, u32 stage, Handoff& handoff, NearEnd near_end) {
-  u8* tile = shared.tiles[stage];
+  const u8* tile = shared.tiles[stage];
   UNROLL for (int half = 0; half < 2; ++half) {
     tokens.marks[half] = shared.marks[stage][token(half)];
   }

@@ -14,13 +14,20 @@ constexpr int SUMMED_ROWS = sizeof(float4) / sizeof(float);
 struct alignas(LINE_BYTES) Handoff {
   static constexpr int RATIO_ROWS = Format::RATIOS ? Format::RATIOS : 1;
 
-  u8 p[TILE / MATRIX][ROWS][CHUNK_BYTES];  // probabilities, as wgmma's B
+  // Probabilities, as wgmma's B. For a TAIL, they follow again in bf16, without the tokens' scales.
+  u8 p[(TAIL ? 2 : 1) * TILE / MATRIX][ROWS][CHUNK_BYTES];
   u8 widened[Format::WIDENS ? TILE * LATENT : UNUSED_BYTES];
   u16 ratios[RATIO_ROWS][Format::RATIOS ? TILE : UNUSED_BYTES / SHORT_BYTES];  // fp16
   float4 per_warp[ROWS];  // after a split's last tile, the sums of the weights
   float shifts[ROWS];     // a weight is 2^(score - shift)
   float decays[ROWS];     // what all sums so far must shrink by,
   int decayed;            // if they must
+
+  DEVICE float sum(u32 row) const {
+    float4 all = per_warp[row];
+    return (all.x + all.y) + (all.z + all.w);
+  }
+  DEVICE float lse(u32 row) const { return shifts[row] + __log2f(sum(row)); }
 };
 
 // One for each scorer and one for the accumulators, but where 16-bit tiles and their query leave no room.
@@ -78,7 +85,7 @@ template <int STAGES> struct SharedWith {
 // Tiles in flight: more only crowd the memory system, and make the first one land later. Narrow ones go by bytes.
 constexpr int NARROWING = WIDEST_LATENT / LATENT;
 constexpr int MOST_IN_FLIGHT = Format::DECODES ? 2 * NARROWING : NARROWING > 2 ? NARROWING : 2;
-constexpr int MOST_STAGES = 2 * MOST_IN_FLIGHT;
+constexpr int MOST_STAGES = MOST_IN_FLIGHT > 2 ? 8 : 4;
 template <int STAGES = MOST_STAGES> constexpr int stages_that_fit() {
   if constexpr (sizeof(SharedWith<STAGES>) <= SHARED_BYTES) {
     return STAGES;

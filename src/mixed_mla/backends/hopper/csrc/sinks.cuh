@@ -1,35 +1,39 @@
-// A sink adds to a row's sum of weights, and to nothing else. It joins the sums of the request's first stretch as they
-// are handed over, so the tokens' probabilities keep their precision however large it is.
+// A sink adds to a row's sum of weights, and to nothing else. It joins a request's whole result, so the tokens'
+// probabilities and their own LSE keep their precision however large it is.
 #pragma once
+#include "cells.cuh"
 #include "shared.cuh"
 
 constexpr float LARGEST_SINK = 1e38f;  // as in contract.py
-constexpr int DROWNED = 126;           // a sum of 2 to this power stands for a sink that leaves the tokens no weight
 
-// Thread i of a scorer has that of row i.
+// Of one row. Scores and LSEs are in base 2.
 struct Sink {
   float logit = -INF;
 
-  DEVICE Sink(const Arguments& args, const Split& split, bool first_stretch) {
-    if (SINKS && first_stretch && split.rank == 0 && in_warpgroup() < ROWS) {
-      logit = __ldg(options_of(args).sinks + args.shapes.heads.remainder(split.first_row + in_warpgroup()));
-    }
+  Sink() = default;
+  DEVICE Sink(const Arguments& args, const Split& split, u32 row) {
+    if constexpr (SINKS) logit = __ldg(options_of(args).sinks + args.shapes.heads.remainder(split.first_row + row));
   }
 
-  // Once the scorer has left the sums and the shifts there.
-  DEVICE void join(Handoff& handoff) const {
-    if constexpr (!SINKS) return;
+  DEVICE float score() const { return __fmul_rn(logit > LARGEST_SINK ? LARGEST_SINK : logit, LOG2_E); }
+
+  // The tokens' sum of weights 2^(score - shift), with this one's. It may be infinite, which makes the result 0.
+  DEVICE float added_to(float sum, float shift) const { return SINKS ? sum + exp2_fast(score() - shift) : sum; }
+
+  // What the caller gets for the tokens' own.
+  DEVICE float lse(const Arguments& args, float own) const {
+    if (!SINKS || options_of(args).lse_without_sinks || logit == -INF) return own;
+    float top = fmaxf(own, score());
+    return top + __log2f(exp2_fast(own - top) + exp2_fast(score() - top));
+  }
+
+  // Where one stretch is the whole request: by thread i of the scorer, for row i, once the sums are in the handoff.
+  DEVICE void join(const Arguments& args, const Split& split, Handoff& handoff) const {
+    if (!SINKS || uniform(split.workers > 1 || split.tokens > args.shapes.stretch)) return;
     sync(ONE_SCORER + scorer(), WARPGROUP);
-    if (logit == -INF) return;
     u32 row = in_warpgroup();
-    float score = (logit > LARGEST_SINK ? LARGEST_SINK : logit) * LOG2_E;
-    float above = score - handoff.shifts[row];
-    if (above > DROWNED) {
-      handoff.shifts[row] = score - DROWNED;
-      handoff.per_warp[row] = handoff.per_warp[row] * 0;  // a NaN stays
-      handoff.per_warp[row].x += power_of_two(DROWNED);
-    } else {
-      handoff.per_warp[row].x += exp2_fast(above);
-    }
+    if (row >= split.rows) return;
+    if (args.lse) store_lse(args, split, row, lse(args, handoff.lse(row)));
+    handoff.per_warp[row].x = added_to(handoff.per_warp[row].x, handoff.shifts[row]);
   }
 };

@@ -1,6 +1,7 @@
 // The merge of partials. The first warpgroups do it, after the block's last split.
 #pragma once
 #include "partials.cuh"
+#include "sinks.cuh"
 #include "softmax.cuh"
 
 constexpr u32 MERGERS = MERGER_GROUPS * WARPGROUP;
@@ -58,8 +59,8 @@ template <int DEEP> struct Blend {
     return top == BLANK;
   }
 
-  // With the cell's other lanes. Returns the base-2 LSE.
-  DEVICE float sum_up(Cell& pairs, u32 lanes, bool deep, bool fp16) const {
+  // With the cell's other lanes. Returns the tokens' base-2 LSE.
+  DEVICE float sum_up(Cell& pairs, u32 lanes, bool deep, bool fp16, Sink sink) const {
     float top = NO_SHIFT;
     float sum = 0;
     float x[CELL_COLUMNS] = {};
@@ -81,7 +82,7 @@ template <int DEEP> struct Blend {
         x[j] += __shfl_xor_sync(ALL_LANES, x[j], step);
       }
     }
-    float gain = sum == 0 ? 0 : __fdividef(1, sum);
+    float gain = sum == 0 ? 0 : __fdividef(1, sink.added_to(sum, top));
     UNROLL for (int m = 0; m < CELL_PAIRS; ++m) {
       pairs[m] = pack(fp16, x[2 * m] * gain, x[2 * m + 1] * gain);
     }
@@ -124,8 +125,10 @@ DEVICE void merge_slice(const Arguments& args, const Split& split, const Slice& 
     auto cell = [&](int c) { return base + c * MERGERS + own; };
     Blend<DEEP> blends[WIDE];
     u16* places[WIDE];
+    Sink sinks[WIDE];
     UNROLL for (int c = 0; c < WIDE; ++c) {
       places[c] = place_of(args, split, cell(c));
+      sinks[c] = Sink(args, split, cell(c) / ROW_CELLS);
     }
     pin(places);
     barrier_wait(&shared.splits_finished, 0);  // looking sooner would only slow this block's own stores
@@ -141,10 +144,10 @@ DEVICE void merge_slice(const Arguments& args, const Split& split, const Slice& 
     }
     UNROLL for (int c = 0; c < WIDE; ++c) {
       Cell pairs;
-      float lse = blends[c].sum_up(pairs, lanes, deep, args.shapes.out_type == FP16);
+      float lse = blends[c].sum_up(pairs, lanes, deep, args.shapes.out_type == FP16, sinks[c]);
       if (part || cell(c) >= end) continue;
       store_cell(places[c], pairs);
-      if (args.lse && cell(c) % ROW_CELLS == 0) store_lse(args, split, cell(c) / ROW_CELLS, lse);
+      if (args.lse && cell(c) % ROW_CELLS == 0) store_lse(args, split, cell(c) / ROW_CELLS, sinks[c].lse(args, lse));
     }
   }
 }

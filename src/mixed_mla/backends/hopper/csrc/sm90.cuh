@@ -21,6 +21,10 @@ DEVICE u32 times_fp16(u32 pair, u32 factors) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
   return pair;
 }
+DEVICE u32 times_bf16(u32 pair, u32 factors) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  return pair;
+}
 // Both halves become x's high half times `pair`'s, in one instruction.
 DEVICE u32 high_times(u32 x, u32 pair) {
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; mul.rn.f16x2 %0, %0, %1;}"

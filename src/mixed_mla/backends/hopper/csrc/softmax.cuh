@@ -92,12 +92,16 @@ struct Softmax {
       }
       int four = i / FRAGMENT_RESULTS;
       sums(four) = sums(four) + float4{w[0] + w[2], w[1] + w[3], w[4] + w[6], w[5] + w[7]};
-      Fragment pairs;
-      UNROLL for (int j = 0; j < MATRICES; ++j) {
-        pairs[j] = pack(IN_FP16, p[2 * j], p[2 * j + 1]);
-      }
-      u32 eight_tokens = 2 * warp() + lane() / MATRIX % 2;
-      store_transposed(handoff.p[eight_tokens][2 * i + lane() / (2 * MATRIX) * MATRIX + lane() % MATRIX], pairs);
+      auto store = [&](const float* x, bool fp16, u32 first) {
+        Fragment pairs;
+        UNROLL for (int j = 0; j < MATRICES; ++j) {
+          pairs[j] = pack(fp16, x[2 * j], x[2 * j + 1]);
+        }
+        u32 eight_tokens = first + 2 * warp() + lane() / MATRIX % 2;
+        store_transposed(handoff.p[eight_tokens][2 * i + lane() / (2 * MATRIX) * MATRIX + lane() % MATRIX], pairs);
+      };
+      store(p, IN_FP16, 0);
+      if constexpr (TAIL > 0) store(w, false, TILE / MATRIX);
     }
     UNROLL for (int i = 0; i < Format::RATIOS / QUAD; ++i) {
       UNROLL for (int half = 0; half < 2; ++half) {

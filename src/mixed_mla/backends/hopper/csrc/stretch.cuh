@@ -2,6 +2,7 @@
 // tokens. The consumers therefore take a long split in stretches, each with a softmax and sums of its own, and the
 // accumulators join those in ordinary float32 arithmetic.
 #pragma once
+#include "sinks.cuh"
 #include "upright_values.cuh"
 
 // Where a consumer stands among the block's splits.
@@ -42,18 +43,22 @@ DEVICE Carry& carry_of(const Arguments& args) {
   return ((Carry*)((Partial*)args.scratch.partials + OWN_PARTIALS * gridDim.x))[blockIdx.x];
 }
 
-// A cell of the whole split, `x` times `factor`, goes to the output or to the worker's partial.
-DEVICE void finish_cell(const Arguments& args, const Split& split, u32 cell, const float (&x)[CELL_COLUMNS],
-                        float factor, float lse) {
+// A cell of the whole split, `x` over `sum`, goes to the output or to the worker's partial.
+DEVICE void finish_cell(const Arguments& args, const Split& split, u32 cell, const float (&x)[CELL_COLUMNS], float sum,
+                        float shift) {
   u32 row = cell / ROW_CELLS;
+  float factor = sum == 0 ? 0 : 1 / sum;
+  float lse = shift + __log2f(sum);
   Cell pairs;
   if (uniform(split.workers) == 1) {
+    Sink sink(args, split, row);
+    if (SINKS && sum != 0) factor = 1 / sink.added_to(sum, shift);
     UNROLL for (int m = 0; m < CELL_PAIRS; ++m) {
       pairs[m] = pack(args.shapes.out_type == FP16, x[2 * m] * factor, x[2 * m + 1] * factor);
     }
     if (row >= split.rows) return;
     store_cell(place_of(args, split, cell), pairs);
-    if (args.lse && cell % ROW_CELLS == 0) store_lse(args, split, row, lse);
+    if (args.lse && cell % ROW_CELLS == 0) store_lse(args, split, row, sink.lse(args, lse));
     return;
   }
   float bound = 0;
@@ -97,7 +102,7 @@ __device__ __noinline__ void join_stretch(const Arguments& args, const Split& sp
     }
     __syncwarp();  // all have read the totals
     if (cell % SET_CELLS == 0) carry.totals[cell / SET_CELLS] = {top, total};
-    if (uniform(last)) finish_cell(args, split, cell, x, total == 0 ? 0 : 1 / total, top + __log2f(total));
+    if (uniform(last)) finish_cell(args, split, cell, x, total, top);
   }
   sync(ALL_ACCUMULATORS, CARRIERS);  // the newest may be replaced
 }
@@ -113,5 +118,5 @@ template <class Results> DEVICE void finish(const Arguments& args, const Split& 
   }
   store_output(args, split, out, unit, handoff);
   u32 row = threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
-  if (args.lse && row < split.rows) store_lse(args, split, row, lse_of(handoff, row));
+  if (!SINKS && args.lse && row < split.rows) store_lse(args, split, row, handoff.lse(row));  // see Sink::join
 }

@@ -8,6 +8,12 @@ using Output = Side[OWN_SIDES];
 
 DEVICE u32 side(int own) { return OWN_SIDES == SIDES ? own : threadIdx.x / WARPGROUP - FIRST_ACCUMULATOR; }
 
+// Whether the strip is the format's TAIL. Its columns then lie as in accumulate_panels.
+DEVICE bool is_tail(int own, int strip) {
+  return TAIL > 0 && strip == STRIPS - 1 && own == OWN_SIDES - 1 &&
+         (OWN_SIDES == SIDES || uniform(side(own)) == SIDES - 1);
+}
+
 DEVICE u64 probabilities(const Handoff& handoff, int step) {
   constexpr int MATRIX_BYTES = MATRIX * CHUNK_BYTES;
   return advance(descriptor(handoff.p, ROWS * CHUNK_BYTES, MATRIX_BYTES, false), step * ROWS * STEP_BYTES);
@@ -42,6 +48,7 @@ template <class F> DEVICE void accumulate_bytes(Output& out, const u8* bytes, co
   constexpr bool SIDES_SHARE_LINES = SIDE_COLUMNS < LINE_BYTES;  // so that the shuffle moves a chunk between them
   constexpr int BASES = SIDES_SHARE_LINES ? OWN_SIDES : 1;
   Fragment words[LOADS], tail;
+  bool has_tail = is_tail(OWN_SIDES - 1, STRIPS - 1);
   const u8* rows[BASES][STEP_LOADS];
   UNROLL for (int i = 0; i < BASES * STEP_LOADS; ++i) {
     u32 strip = 2 * (i % STEP_LOADS) + lane() / LOAD_TOKENS;
@@ -74,18 +81,24 @@ template <class F> DEVICE void accumulate_bytes(Output& out, const u8* bytes, co
           odd = times_fp16(odd, ratios);
         }
       }
-      if constexpr (TAIL > 0) {  // the last strip of the last side
+      if constexpr (TAIL > 0) {
         if (own == OWN_SIDES - 1 && strip == STRIPS - 2) F::read_tail(tail, bytes, step);
         UNROLL for (int i = 0; i < MATRICES; ++i) {
-          if (own == OWN_SIDES - 1 && strip == STRIPS - 1 && side(own) == SIDES - 1) a[product - first][i] = tail[i];
+          if (own == OWN_SIDES - 1 && strip == STRIPS - 1 && has_tail) a[product - first][i] = tail[i];
         }
       }
     }
     pin(a);
     wgmma_begin();
     UNROLL for (int product = first; product < first + AT_ONCE; ++product) {
-      u64 p = probabilities(handoff, product / STRIPS % TILE_STEPS);
-      wgmma<true>(out[product / SIDE_PRODUCTS][product % STRIPS], a[product - first], p, true);
+      int step = product / STRIPS % TILE_STEPS;
+      int own = product / SIDE_PRODUCTS;
+      Scores& sums = out[own][product % STRIPS];
+      if (own == OWN_SIDES - 1 && product % STRIPS == STRIPS - 1 && has_tail) {
+        wgmma<false>(sums, a[product - first], probabilities(handoff, TILE_STEPS + step), true);
+      } else {
+        wgmma<true>(sums, a[product - first], probabilities(handoff, step), true);
+      }
     }
     wgmma_commit();
     wgmma_wait<1>();

@@ -10,15 +10,14 @@ template <class F> struct Bytes : Packed {
   static constexpr int RUN_CHUNKS =
       SKEW_STEP == LINE_CHUNKS ? LINE_CHUNKS : 2 * LOAD_CHUNKS;  // the shuffle stays in these
   static constexpr int RUN_LOADS = RUN_CHUNKS / LOAD_CHUNKS;
-  static constexpr int TAIL_STEPS = TAIL / STEP;  // they come first, and are the format's own work
   static constexpr int CODED_STEPS = CODED / STEP;
   static constexpr int CODED_LOADS = CODED_STEPS / LOAD_CHUNKS;
-  static constexpr int SHORT_STEPS = STEPS - TAIL_STEPS - CODED_STEPS;  // of rotary values, which take a load each
+  static constexpr int SHORT_STEPS = STEPS - CODED_STEPS;  // of rotary values, which take a load each
   static constexpr int LOADS = CODED_LOADS + SHORT_STEPS;
   static constexpr int SCALE_CHUNKS = SCALES_APART ? 0 : SCALE_BYTES / CHUNK_BYTES;
   static_assert(CODED_STEPS % LOAD_CHUNKS == 0, "the codes are whole loads");
   static_assert(SCALES_APART || SCALE_BYTES % CHUNK_BYTES == 0, "scales in a token are whole chunks");
-  static_assert(SHORT_STEPS == 0 || SKEW_STEP == 1, "what follows the scales is not shuffled");
+  static_assert(SCALE_CHUNKS == 0 || SKEW_STEP == 1, "what follows the scales is not shuffled");
 
   // e4m3fn, for which there is an instruction.
   static constexpr float UNIT = 1;  // a code's value over its decoded one
@@ -32,7 +31,9 @@ template <class F> struct Bytes : Packed {
     return Packed::offset(token, first, low ^ token / (LINE_CHUNKS / SKEW_STEP) % SKEW_STEP);
   }
 
+  // Rotary values that are shorts go to the tensor cores in their own order.
   static DEVICE Place query_place(u32 panel, u32 part) {
+    if (SHORT_STEPS > 0 && panel >= CODED / PANEL_COLUMNS) return {panel, part / 2, part % 2 * 2, true};
     return {panel, part / QUAD * STEP_CHUNKS, part % QUAD, false};
   }
   static DEVICE u32 first_column(u32 warp, int strip) { return STRIPS * WARP_M * warp + WARP_M * strip; }
@@ -77,7 +78,7 @@ template <class F> struct Bytes : Packed {
       read(i);
     }
     auto operand = [&](int step, Fragment& a) {
-      if (step >= TAIL_STEPS) decode(step - TAIL_STEPS, a);
+      decode(step, a);
       amend(step, a);
     };
     multiply_steps<F>(s, q, operand, before);

@@ -21,7 +21,7 @@
 
 static_assert(TOKEN_BYTES % CHUNK_BYTES == 0 && SEPARABLE_BYTES % CHUNK_BYTES == 0, "tokens are copied in chunks");
 
-constexpr int TAIL = CODED < LATENT ? LATENT - CODED : 0;  // the last latent values, which are bf16 among codes
+constexpr int TAIL = CODED < LATENT ? LATENT - CODED : 0;  // latent values that are stored as rotary ones
 
 struct Common {
   static constexpr int CHUNKS = TOKEN_BYTES / CHUNK_BYTES;

@@ -15,12 +15,6 @@ template <class F> struct FloatScales : Bytes<F> {
   static constexpr int HEADROOM = 6;    // an exponent below the largest scale: 448 times a ratio under 2^7 fits fp16
   static constexpr int INVISIBLE = 50;  // an exponent below that: it stands in for a scale of 0, and changes nothing
 
-  // The rotary values go to the tensor cores in their own order.
-  static DEVICE Place query_place(u32 panel, u32 part) {
-    if (panel >= LATENT_PANELS) return {panel, part / 2, part % 2 * 2, true};
-    return Bytes<F>::query_place(panel, part);
-  }
-
   // The sum runs in units of the present block's scale, and in true units for the rotary values. Thread t of a
   // quad has its tokens' ratios of block t, and the factors that take the sum from there to the next.
   template <class Before>

@@ -67,7 +67,7 @@ DEVICE void multiply_steps(Scores& s, const u8* q, Decode decode, Before before)
     wgmma_begin();
     UNROLL for (int step = first; step < first + count; ++step) {
       u64 rows = advance(query, QueryPanels::step_offset(step));
-      if (step < LATENT_STEPS) {
+      if (step < (LATENT - TAIL) / STEP) {
         wgmma<true>(s, a[step - first], rows, step);
       } else {
         wgmma<!F::ROTARY_IN_BF16>(s, a[step - first], rows, true);
