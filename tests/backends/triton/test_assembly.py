@@ -30,7 +30,7 @@ OTHERS = [
     shape_for("sm_90", "fp8", mode="pages", runs=False),
     shape_for("sm_100", "fp8_fnuz", "fp8_fnuz", aligned=False),
     shape_for("gfx950", "fp8_v4", mode="slots", runs=False, sinks=True),
-    shape_for("gfx942", "fp8_fnuz", widths=(256, 0)),
+    shape_for("gfx942", "bf16", widths=(128, 0)),
     shape_for("sm_90", "mxfp4", widths=(128, 32), mode="pages", sinks=True, masked=True),
 ]
 

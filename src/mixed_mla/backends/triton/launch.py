@@ -133,8 +133,8 @@ class Launcher:
         plain = call.sinks is None and call.mask is None
         run(
             call.softmax_scale,
-            scratch=thread_zeros(device, scratch_bytes) if on_thread_stream(device) else 0,
-            options=NO_OPTIONS if plain else Options(address(call.sinks), address(call.mask), *mask_strides),
+            thread_zeros(device, scratch_bytes) if on_thread_stream(device) else 0,
+            NO_OPTIONS if plain else Options(address(call.sinks), address(call.mask), *mask_strides),
             indptr=indptr,
             indices=indices,
             lengths=lengths,

@@ -74,7 +74,7 @@ def launcher(shape: Shape, sizes: Sizes, device: torch.device) -> Launch:
     programs, size = programs_of(sizes), scratch_bytes(shape, sizes)
 
     def launch(
-        softmax_scale: float, scratch: int = 0, options: Options = NO_OPTIONS, **addresses: int
+        softmax_scale: float, scratch: int = 0, options: Options = NO_OPTIONS, /, **addresses: int
     ) -> None:
         if not scratch:
             buffer = torch.empty(size, dtype=torch.uint8, device=device)
