@@ -156,7 +156,9 @@ def make_problem(
         api.append(cache, blocks.flatten(1), chunk, backend="cpu" if device.type == "cpu" else None)
     unused = torch.ones(pages * page_size, dtype=torch.bool).index_fill_(0, used, False).nonzero()[:, 0]
     where = locate(data, unused.to(device))
-    data.view(torch.uint8)[where] = 0x80 if encoding.element.dtype == torch.float8_e4m3fnuz else 0xFF
+    data.view(torch.uint8)[where] = 0xFF
+    if encoding.element.dtype == torch.float8_e4m3fnuz:
+        data.view(torch.uint8)[..., : cache._pool.format.coded][where] = 0x80
     if scales is not None and encoding.scales_apart:
         scales[where] = 0xFF
         scales = scales[:, 0] if layout == "ragged" else scales

@@ -52,7 +52,7 @@ def assert_same_cache(got, want):
 def test_a_cache_comes_back_whole(format, round_trip):
     cache = mla.quantize(torch.randn(2, 3, 576), format)
     forms = [cache, with_tensors(cache, data=spread(cache.data))]
-    if format != "fp8_block":
+    if not format.startswith("fp8_block"):
         forms.append(rope_apart(cache))
     if format == "mxfp4":
         forms.append(
@@ -103,6 +103,13 @@ def test_what_the_first_release_saved_still_opens(target):
     for layout in saved["layouts"]:
         out = mla.decode(q, saved["caches"]["fp8_block"], layout, softmax_scale=0.1, backend=target.backend)
         assert_close(out, want.cpu())
+
+
+def test_saved_caches_of_other_widths_and_of_planar_pages_still_open(target):
+    saved = torch.load(STORED / "widths.pt", map_location=target.device)
+    assert {cache.format for cache, _ in saved} >= {"fp8_v4", "fp8_block_fnuz", "mxfp4"}
+    for cache, values in saved:
+        assert_same_bits(mla.dequantize(cache, dtype=torch.float32, backend=target.backend), values)
 
 
 def test_what_the_first_release_pickled_still_opens():

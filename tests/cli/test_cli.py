@@ -80,7 +80,7 @@ def test_check_names_the_cases_that_decode_gave_to_another_back_end(command, mon
     monkeypatch.setattr(check, "backend_for", pick)
     assert re.findall("Tested .*", command("check")[1]) == [
         "Tested the hopper back end.",
-        "Tested the triton back end, in its place, for bf16 ragged, bf16 page_list.",
+        "Tested the triton back end, in its place, for bf16 ragged, bf16 page_list, bf16 narrowest.",
     ]
 
 
@@ -90,7 +90,7 @@ def test_check_names_what_fails(command, monkeypatch, no_gpu, spoil):
     status, out, _ = command("check")
     assert status == 1
     failed = [line.partition(" failed: ")[0] for line in out.splitlines() if " failed: " in line]
-    assert failed == [f"fp8, {layout}" for layout in testing.LAYOUTS]
+    assert failed == [f"fp8, {case}" for case in (*testing.LAYOUTS, "narrowest", "options")]
 
 
 def test_check_notices_a_cache_that_was_never_written(command, monkeypatch, no_gpu, request):

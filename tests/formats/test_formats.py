@@ -152,7 +152,7 @@ def test_nan_survives_quantize_and_spoils_only_the_values_that_share_its_scale(t
     kv = torch.randn(2, 576)
     kv[1, 170] = NAN
     back = mla.dequantize(quantize(target, kv, format), backend=target.backend).cpu()
-    begin, end = {"mxfp4": (160, 192), "fp8_block": (128, 256)}.get(format, (170, 171))
+    begin, end = {"mxfp4": (160, 192), "fp8_block": (128, 256)}.get(format.removesuffix("_fnuz"), (170, 171))
     assert back.isnan().nonzero().tolist() == [[1, at] for at in range(begin, end)]
 
 
@@ -193,8 +193,9 @@ def assert_same_tokens(got, want, format):
     """Bytes `[tokens, token_bytes]`, NaN payloads aside."""
     got, dtype = got.view(torch.uint8).cpu(), formats.FORMATS[format].dtypes[0]
     fields = [(0, None, dtype)]
-    if format == "fp8_block":
-        fields = [(0, 512, torch.float8_e4m3fn), (512, 528, torch.float32), (528, None, torch.bfloat16)]
+    if format.startswith("fp8_block"):
+        codes = formats.FORMATS[format].element.dtype
+        fields = [(0, 512, codes), (512, 528, torch.float32), (528, None, torch.bfloat16)]
     for begin, end, dtype in fields:
         assert_same_bits(got[:, begin:end].view(dtype), want[:, begin:end].view(dtype))
 
@@ -366,7 +367,9 @@ def test_quantize_takes_latents_that_require_a_gradient(target):
 def test_an_empty_cache_holds_zeros_in_its_formats_bytes(target, format):
     scale = 0.5 if format in ("fp8", "fp8_fnuz") else None
     cache = mla.KVCache.empty(3, 8, format, scale=scale, device=target.device)
-    size = {"bf16": 1152, "fp16": 1152, "fp8": 576, "fp8_fnuz": 576, "fp8_block": 656, "mxfp4": 288}[format]
+    size = {"bf16": 1152, "fp16": 1152, "fp8": 576, "fp8_block": 656, "mxfp4": 288}[
+        format.removesuffix("_fnuz")
+    ]
     assert cache.data.view(torch.uint8).shape == (3, 8, size)
     assert (cache.format, cache.data.device) == (format, target.device)
     assert torch.equal(mla.dequantize(cache, backend=target.backend).cpu().float(), torch.zeros(3, 8, 576))
