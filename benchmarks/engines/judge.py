@@ -12,6 +12,8 @@ def load(folder: Path) -> Any:
     transformers.logging.set_verbosity_error()  # it would list the MTP layer's weights, which it leaves out
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if not model.config.qk_rope_head_dim:  # transformers takes a width of 0 for one that was not given
+        model.model.rotary_emb.inv_freq = torch.empty(0)
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 

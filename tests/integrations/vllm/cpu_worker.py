@@ -85,6 +85,11 @@ class NoCpu:
         return (lambda: False) if name == "is_cpu" else getattr(self.platform, name)
 
 
+def rope_or_none(width, *given, make=deepseek_v2.get_rope, **options):
+    """vLLM's models with no rotary part give their layers None. Its DeepSeek has no such case."""
+    return make(width, *given, **options) if width else None
+
+
 def unpinned(make):
     return lambda *sizes, pin_memory=False, **options: make(*sizes, **options)
 
@@ -104,6 +109,6 @@ class Worker(CPUWorker):
         builder.determine_chunked_prefill_workspace_size = staticmethod(lambda config: WORKSPACE)
         topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
         InterpretedFunction.constexprs = ()  # counted for a replay that only a compiled kernel takes
-        deepseek_v2.Indexer.forward = index
+        deepseek_v2.Indexer.forward, deepseek_v2.get_rope = index, rope_or_none
         indexer.DeepseekV32IndexerMetadataBuilder.build = lambda *given, **options: None
         super().__init__(*given, **options)
