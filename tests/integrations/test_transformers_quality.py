@@ -7,6 +7,8 @@ import torch
 from transformers_support import SMALL, build, transformers
 
 from mixed_mla.cli import main
+from mixed_mla.quality import recall
+from mixed_mla.quality.samples import PROMPT, Sample
 
 
 def llama(**changes):
@@ -35,17 +37,41 @@ def test_quality_ranks_the_formats_and_says_when_a_model_is_a_stand_in(quality, 
     assert report["tokens"] == 170 - 2 * 33
     bf16, fp16, fp8, _, mxfp4, _ = report["results"]
     assert (bf16["kl"], bf16["top1"]) == (0, pytest.approx(1))
-    for figure in "kl", "attention_error":
+    assert (report["recall_tokens"], report["recall_distance"], bf16["recall_kl"]) == (50 - 8, 50, 0)
+    for figure in "kl", "attention_error", "recall_kl":
         assert 0 < fp16[figure] < fp8[figure] < mxfp4[figure]
+    assert f"{mxfp4['recall_kl']:.4f}" in text
+
+
+def test_each_answer_of_the_recall_test_lies_half_a_context_back_and_nowhere_else():
+    contexts = torch.arange(270).split(101)
+    samples = recall.samples(contexts)
+    assert len(samples) == 2  # the short one would have a nearer answer
+    for sample, again, ids in zip(samples, recall.samples(contexts), contexts, strict=False):
+        passage = sample.ids[:51]
+        assert torch.equal(sample.ids, again.ids) and sample.ids[0] == ids[0]
+        assert torch.equal(passage.sort().values, ids[:51]) and not torch.equal(passage, ids[:51])
+        assert torch.equal(sample.targets, passage[1 + recall.CUE :])
+
+
+def test_accuracy_and_loss_are_those_of_the_models_own_predictions():
+    from mixed_mla.quality import measure
+
+    model = llama()
+    ids = model.generate(torch.randint(1, 97, (1, 20)), max_new_tokens=11)[0]
+    ids[-1] = (ids[-1] + 1) % 97
+    loss = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, 20:-1], ids[21:]).item()
+    (figures,) = measure.measure(model, [Sample(ids, 20)], [measure.Form("fp16")])
+    assert (figures.accuracy, figures.loss) == pytest.approx((0.9, loss), rel=1e-3)
 
 
 def test_the_stand_in_computes_the_models_own_attention():
     from mixed_mla.quality import measure
 
     model, ids = llama(), torch.randint(97, (70,))
-    want = model(ids[None]).logits[0, measure.PROMPT :].log_softmax(-1).detach()
+    want = model(ids[None]).logits[0, PROMPT:-1].log_softmax(-1).detach()
     torch.testing.assert_close(
-        measure._predict(model, measure.Form("fp16", True), ids)[0], want, atol=5e-3, rtol=0
+        measure._predict(model, measure.Form("fp16", True), Sample(ids))[0], want, atol=5e-3, rtol=0
     )
 
 

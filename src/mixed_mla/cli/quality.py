@@ -1,8 +1,8 @@
 """`mixed-mla quality`."""
 
 import argparse
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,23 @@ import torch
 
 from ..data.facts import either
 from ..formats import FORMATS, USUAL
+from ..quality import recall
+from ..quality.samples import Sample
 from . import files, machine
 from .terminal import UsageError, new_table, say, track
 
-HELP = "measure what each cache format costs a model, against a bf16 cache"
+HELP = "measure what each cache format costs a model, on text and on recall, against a bf16 cache"
 
 DEFAULT_FORMATS = ("fp8", "fp8_block", "mxfp4")
 SHORTEST = 64  # tokens in a window
+COLUMNS = {
+    "error": "{attention_error:.1%}",
+    "KL": "{kl:.4f}",
+    "top-1": "{top1:.1%}",
+    "perplexity": "{perplexity:.2f}",
+    "recall KL": "{recall_kl:.4f}",
+    "recalled": "{recall_accuracy:.1%}",
+}
 
 
 def _count(text: str) -> int:
@@ -79,16 +89,42 @@ def _load(name: str) -> tuple[Any, Any]:
         raise UsageError(f"MODEL {name} did not load: {error}") from None
 
 
-def _show(record: Mapping[str, Any], results: Sequence[Any]) -> None:
-    table = new_table(["format", "rotated"], ["bytes", "attention error", "KL", "top-1", "perplexity"])
-    for x in results:
-        figures = f"{x.attention_error:.1%}", f"{x.kl:.4f}", f"{x.top1:.1%}", f"{x.perplexity:.2f}"
-        table.add_row(x.format, "yes" if x.rotate else "no", f"{FORMATS[x.format].stored_bytes:,}", *figures)
-    say("{model}: {tokens:,} tokens scored, in windows of {window}".format_map(record), "", style="bold")
+def _results(model: Any, forms: Sequence[Any], *tests: Sequence[Sample]) -> list[dict[str, Any]]:
+    """A row for each form, from the samples of text and those of recall."""
+    from ..quality.measure import measure
+
+    figures = [measure(model, track(test, lambda x: f"{len(x.ids)} tokens"), forms) for test in tests]
+    return [
+        {
+            "format": form.format,
+            "rotate": form.rotate,
+            "attention_error": text.attention_error,
+            "kl": text.kl,
+            "top1": text.top1,
+            "perplexity": math.exp(text.loss),
+            "recall_kl": recalled.kl,
+            "recall_accuracy": recalled.accuracy,
+        }
+        for form, text, recalled in zip(forms, *figures, strict=True)
+    ]
+
+
+def _show(record: Mapping[str, Any]) -> None:
+    table = new_table(["format", "rotated"], ["bytes", *COLUMNS])
+    for row in record["results"]:
+        labels = row["format"], "yes" if row["rotate"] else "no", f"{FORMATS[row['format']].stored_bytes:,}"
+        table.add_row(*labels, *(cell.format_map(row) for cell in COLUMNS.values()))
+    say(
+        "{model}: {tokens:,} tokens scored, in windows of {window}".format_map(record),
+        "recall: {recall_tokens:,} tokens that repeat those {recall_distance:,} before".format_map(record),
+        "",
+        style="bold",
+    )
     say(table, "")
     say(
-        "bytes: of a token in a layer. attention error: relative L2 in a layer's output, on average.",
+        "bytes: of a token in a layer. error: relative L2 in a layer's attention output, on average.",
         "KL: nats a token from the bf16 cache's predictions. top-1: how often its first choice is kept.",
+        "recall KL: the same over the repeat of a shuffled passage. recalled: how much of that is right.",
         style="dim",
     )
     if not record["mla"]:
@@ -101,7 +137,7 @@ def run(arguments: argparse.Namespace) -> int:
         files.check_writable("--json", arguments.json)
     text = _text(arguments.text)
     model, tokenizer = _load(arguments.model)
-    from ..quality.measure import PROMPT, Form, has_latents, measure
+    from ..quality.measure import Form, has_latents
 
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids[: arguments.tokens], dtype=torch.int64)
     windows = [window for window in ids.split(arguments.window) if len(window) >= SHORTEST]
@@ -111,21 +147,24 @@ def run(arguments: argparse.Namespace) -> int:
     for format in dict.fromkeys(arguments.formats):
         rotations = (False, True) if FORMATS[format].token_bytes < FORMATS["bf16"].token_bytes else (False,)
         forms += [Form(format, rotate) for rotate in rotations if format != "bf16"]
+    texts, repeats = [*map(Sample, windows)], recall.samples(windows)
     try:
-        results = measure(model, track(windows, lambda window: f"{len(window)} tokens"), forms)
+        results = _results(model, forms, texts, repeats)
     except ValueError as error:
         raise UsageError(f"MODEL {arguments.model} cannot be measured: {error}") from None
 
     record = {
         "model": arguments.model,
         "mla": has_latents(model),
-        "tokens": sum(len(window) - PROMPT - 1 for window in windows),
+        "tokens": sum(len(sample.targets) for sample in texts),
         "window": arguments.window,
-        "results": [*map(asdict, results)],
+        "recall_tokens": sum(len(sample.targets) for sample in repeats),
+        "recall_distance": recall.distance(windows),
+        "results": results,
     }
     try:
         if arguments.json:
             files.write_json(arguments.json, record)
     finally:
-        _show(record, results)
+        _show(record)
     return 0
