@@ -40,6 +40,11 @@ def test_paged_decode_loop(capsys):
     assert "lengths [305, 22, 5, 131]" in capsys.readouterr().out
 
 
+def test_paged_window(capsys):
+    runpy.run_path(str(ROOT / "examples" / "paged_window.py"))
+    assert "near [132, 23, 6, 132], far [174, 0, 0, 4]" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("ranks", [2, *([1] if torch.cuda.is_available() else [])])
 def test_context_parallel(ranks):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

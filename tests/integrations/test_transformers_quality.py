@@ -43,6 +43,20 @@ def test_quality_ranks_the_formats_and_says_when_a_model_is_a_stand_in(quality, 
     assert f"{mxfp4['recall_kl']:.4f}" in text
 
 
+@pytest.mark.parametrize("make", [build, llama])
+def test_newest_adds_a_row_for_each_small_format(quality, make):
+    _, report = quality(make(), "--tokens", "64", "--formats", "fp16", "mxfp4", "--newest", "24")
+    rows = [(row["format"], row["rotate"], row["newest"]) for row in report["results"]]
+    assert rows[1:] == [
+        ("fp16", False, None),
+        ("mxfp4", False, None),
+        ("mxfp4", True, None),
+        ("mxfp4", True, 24),
+    ]
+    *_, plain, mixed = report["results"]
+    assert 0 < mixed["kl"] < plain["kl"] and 0 < mixed["recall_kl"] < plain["recall_kl"]
+
+
 def test_each_answer_of_the_recall_test_lies_half_a_context_back_and_nowhere_else():
     contexts = torch.arange(270).split(101)
     samples = recall.samples(contexts)
@@ -75,11 +89,14 @@ def test_the_stand_in_computes_the_models_own_attention():
     )
 
 
-def test_quality_refuses_a_model_that_does_not_fit_and_a_short_text(quality, tmp_path, capsys):
+def test_quality_refuses_a_model_that_does_not_fit_and_options_that_show_nothing(quality, tmp_path, capsys):
     (tmp_path / "short.txt").write_text("too short")
     for model, options, message in [
         (llama(head_dim=128), [], "do not fit one token"),
         (llama(), ["--text", str(tmp_path / "short.txt")], "--text has 9 tokens"),
+        (llama(), ["--newest", "0"], "expected 1 or more"),
+        (llama(), ["--newest", "50", "--tokens", "100"], "--newest is 50; expected less than 50"),
+        (llama(), ["--newest", "8", "--formats", "fp16"], "--newest needs a format"),
     ]:
         with pytest.raises(SystemExit, match="2"):
             quality(model, *options)

@@ -129,6 +129,14 @@ def test_other_formats_stay_near_the_stock_logits(device, format, attention):
 
 
 @served
+@pytest.mark.parametrize("kind", ["deepseek_v32", "dots3_note", "glm5_next", "hy_v4"])
+def test_picks_within_a_window_are_read_in_16_bits(device, kind):
+    model = build(kind, device)
+    whole, part = (with_like_picks(model, steps, "mxfp4", window=window) for window in (44, 8))
+    assert whole < BOUNDS["bf16"] and whole < part < with_like_picks(model, steps, "mxfp4")
+
+
+@served
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=str)
 def test_generate_reorders_and_crops_the_indexers_keys_too(device, options):
     def run(model):

@@ -35,6 +35,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"got {text!r}; expected 1 or more")
+    return int(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument(
@@ -50,7 +56,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FORMAT",
         help=f"any of {either(USUAL)} (default: {' '.join(DEFAULT_FORMATS)})",
     )
+    parser.add_argument(
+        "--newest",
+        type=_positive,
+        metavar="N",
+        help="add a row for each format, rotated, with the newest N tokens in bf16, as enable(window=N) does",
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
+
+
+def _is_small(format: str) -> bool:
+    return FORMATS[format].element.bits < 16
 
 
 def _text(path: Path | None) -> str:
@@ -98,6 +114,7 @@ def _results(model: Any, forms: Sequence[Any], *tests: Sequence[Sample]) -> list
         {
             "format": form.format,
             "rotate": form.rotate,
+            "newest": form.window,
             "attention_error": text.attention_error,
             "kl": text.kl,
             "top1": text.top1,
@@ -110,10 +127,11 @@ def _results(model: Any, forms: Sequence[Any], *tests: Sequence[Sample]) -> list
 
 
 def _show(record: Mapping[str, Any]) -> None:
-    table = new_table(["format", "rotated"], ["bytes", *COLUMNS])
+    table = new_table(["format", "rotated"], ["newest", "bytes", *COLUMNS])
     for row in record["results"]:
-        labels = row["format"], "yes" if row["rotate"] else "no", f"{FORMATS[row['format']].stored_bytes:,}"
-        table.add_row(*labels, *(cell.format_map(row) for cell in COLUMNS.values()))
+        labels = row["format"], "yes" if row["rotate"] else "no", str(row["newest"] or "")
+        size = FORMATS[row["format"]].stored_bytes
+        table.add_row(*labels, f"{size:,}", *(cell.format_map(row) for cell in COLUMNS.values()))
     say(
         "{model}: {tokens:,} tokens scored, in windows of {window}".format_map(record),
         "recall: {recall_tokens:,} tokens that repeat those {recall_distance:,} before".format_map(record),
@@ -122,6 +140,7 @@ def _show(record: Mapping[str, Any]) -> None:
     )
     say(table, "")
     say(
+        "newest: how many of the newest tokens are read in bf16, with the first few.",
         "bytes: of a token in a layer. error: relative L2 in a layer's attention output, on average.",
         "KL: nats a token from the bf16 cache's predictions. top-1: how often its first choice is kept.",
         "recall KL: the same over the repeat of a shuffled passage. recalled: how much of that is right.",
@@ -135,6 +154,8 @@ def run(arguments: argparse.Namespace) -> int:
     files.check_distinct({"--json": arguments.json, "--text": arguments.text})
     if arguments.json:
         files.check_writable("--json", arguments.json)
+    if arguments.newest and not any(map(_is_small, arguments.formats)):
+        raise UsageError("--newest needs a format of fewer than 16 bits among --formats.")
     text = _text(arguments.text)
     model, tokenizer = _load(arguments.model)
     from ..quality.measure import Form, has_latents
@@ -143,10 +164,16 @@ def run(arguments: argparse.Namespace) -> int:
     windows = [window for window in ids.split(arguments.window) if len(window) >= SHORTEST]
     if not windows:
         raise UsageError(f"--text has {len(ids)} tokens; expected {SHORTEST} or more.")
+    if arguments.newest and arguments.newest >= (distance := recall.distance(windows)):
+        raise UsageError(
+            f"--newest is {arguments.newest}; expected less than {distance}, half of a context, or the "
+            "recall test would find its answers among the newest tokens. Raise --window and --tokens."
+        )
     forms = [Form("bf16")]
     for format in dict.fromkeys(arguments.formats):
-        rotations = (False, True) if FORMATS[format].token_bytes < FORMATS["bf16"].token_bytes else (False,)
-        forms += [Form(format, rotate) for rotate in rotations if format != "bf16"]
+        forms += [Form(format)] * (format != "bf16")
+        if _is_small(format):
+            forms += [Form(format, True, newest) for newest in dict.fromkeys([None, arguments.newest])]
     texts, repeats = [*map(Sample, windows)], recall.samples(windows)
     try:
         results = _results(model, forms, texts, repeats)

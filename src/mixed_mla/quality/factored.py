@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from ..formats import LATENT, ROTARY
+from ..integrations.transformers.adoption import Form
 from ..integrations.transformers.latents import Latents
 from ..integrations.transformers.step import Step
 
@@ -30,9 +31,9 @@ def obstacle(config: Any) -> str | None:
     return None
 
 
-def enable(model: Any, format: str, rotate: bool) -> None:
+def enable(model: Any, form: Form) -> None:
     """The model's own cache still grows, but only its newest tokens are read from it."""
-    layers: dict[int, Latents] = defaultdict(lambda: Latents(format, rotate))
+    layers: dict[int, Latents] = defaultdict(lambda: Latents(*form))
 
     def attend(
         module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, scaling: float, **__: Any

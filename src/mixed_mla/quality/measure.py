@@ -11,14 +11,10 @@ from transformers import DynamicCache
 
 from ..integrations import transformers as integration
 from ..integrations.transformers import stock
+from ..integrations.transformers.adoption import Form
 from ..integrations.transformers.cache import MAX_QUERIES
 from . import factored
 from .samples import Sample
-
-
-class Form(NamedTuple):
-    format: str
-    rotate: bool = False
 
 
 class Figures(NamedTuple):
@@ -39,9 +35,9 @@ def has_latents(model: Any) -> bool:
 def _predict(model: Any, form: Form, sample: Sample) -> tuple[Tensor, Tensor]:
     """After the prompt: log-probabilities, and attention outputs `[layers, tokens, width]`."""
     if has_latents(model):
-        integration.enable(model, form.format, rotate=form.rotate)
+        integration.enable(model, form.format, rotate=form.rotate, window=form.window)
     else:
-        factored.enable(model, *form)
+        factored.enable(model, form)
     name = stock.cache_name(stock.parameters_of(type(model.base_model)))
     cached, logits = {name: DynamicCache(config=model.config), "use_cache": True}, []
     fed = sample.ids[:-1].to(model.device)

@@ -13,8 +13,9 @@ except ImportError as error:
     ) from error
 
 from ... import formats
-from ...data.facts import either
+from ...data.facts import MAX_LENGTH, either
 from . import attention, body, checks, patches, stock, trial
+from .adoption import Form
 
 __all__ = ["disable", "enable"]
 
@@ -34,7 +35,19 @@ def _refuse_batching(model: Any, run: Callable[..., Any], /, *args: Any, **kwarg
     return run(*args, **kwargs)
 
 
-def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None) -> Any:
+def _check_window(window: Any, encoding: formats.Format) -> None:
+    if type(window) is not int:
+        raise TypeError(f"window is {window!r}; expected an int, or None.")
+    if not 1 <= window <= MAX_LENGTH:
+        raise ValueError(f"window is {window}; expected 1 to {MAX_LENGTH:,} tokens, or None.")
+    if encoding.element.bits >= 16:
+        raise ValueError(
+            f"window keeps some tokens in 16 bits, and format {encoding.name!r} has them all so. "
+            "Choose a smaller format, or leave window out."
+        )
+
+
+def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None, window: int | None = None) -> Any:
     """Makes the model cache its latents in `format`, and decode from them with absorbed projections.
 
     The weights stay as they are, and prompts take the model's own attention. Returns the model, which may be
@@ -43,6 +56,8 @@ def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None) -> A
     Args:
         rotate: mix each 64 values by a Hadamard matrix before they are quantized, which spreads outliers.
             By default, for MXFP4 alone.
+        window: a query reads so many of the newest tokens, its own among them, and the first four of its
+            sequence in bf16. It reads all the others in `format`.
     """
     encoding = formats.find(format)
     if format not in formats.USUAL:
@@ -51,6 +66,8 @@ def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None) -> A
         )
     if rotate not in (None, True, False):
         raise TypeError(f"rotate is {rotate!r}; expected True, False or None.")
+    if window is not None:
+        _check_window(window, encoding)
     bodies = stock.bodies(model) if isinstance(model, torch.nn.Module) else []
     modules = [
         module for each in bodies for module in stock.attentions(each) if not stock.is_windowed(module)
@@ -70,7 +87,7 @@ def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None) -> A
         trial.check(module)
 
     for each in bodies:
-        body.patch(each, encoding.name, format == "mxfp4" if rotate is None else bool(rotate))
+        body.patch(each, Form(encoding.name, format == "mxfp4" if rotate is None else bool(rotate), window))
     for module in modules:
         attention.patch(module)
     for module in model.modules():

@@ -1,7 +1,7 @@
 """Puts our layers into a cache of transformers'."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import Cache, DynamicLayer
 from transformers.cache_utils import LinearAttentionLayer
@@ -11,6 +11,21 @@ from .cache import LatentLayer
 from .indexed import Compressed, IndexedLayer
 
 OURS = {DynamicLayer: LatentLayer, Compressed: IndexedLayer}  # for each class of transformers'
+
+
+class Form(NamedTuple):
+    """How tokens are kept: the arguments of `enable`."""
+
+    format: str
+    rotate: bool = False
+    window: int | None = None
+
+    def __str__(self) -> str:
+        return f"format={self.format!r}, rotate={self.rotate}, window={self.window}"
+
+
+def _form_of(layer: LatentLayer) -> Form:
+    return Form(layer.format.name, layer.rotate, layer.window)
 
 
 def is_recurrent(layer: Any) -> bool:
@@ -30,7 +45,7 @@ def _is_usable(layer: Any) -> bool:
     return is_stock and not layer.get_seq_length()
 
 
-def adopt(cache: Any, count: int, windowed: Collection[int], format: str, rotate: bool) -> list[LatentLayer]:
+def adopt(cache: Any, count: int, windowed: Collection[int], form: Form) -> list[LatentLayer]:
     """Gives our layers to an empty cache, such as `generate` makes, but for `windowed`. Returns them."""
     if not isinstance(cache, Cache) or not stock.has_method_of(cache, Cache, "update"):
         raise ValueError(
@@ -55,16 +70,15 @@ def adopt(cache: Any, count: int, windowed: Collection[int], format: str, rotate
             "windows cannot be put back as they were. Start a new cache, or reset it."
         )
     for index, layer in ours.items():
-        if isinstance(layer, LatentLayer) and (layer.format.name, layer.rotate) == (format, rotate):
+        if isinstance(layer, LatentLayer) and _form_of(layer) == form:
             layer.take_back()
         elif not layer.get_seq_length():
-            cache.layers[index] = OURS.get(type(layer), type(layer))(format, rotate)
+            cache.layers[index] = OURS.get(type(layer), type(layer))(*form)
             if getattr(layer, "record_past", False):  # as `generate` asks of an indexer's keys, to crop them
                 cache.layers[index].activate_past_recording()
         else:
             raise ValueError(
-                f"The cache (past_key_values) was filled under format={layer.format.name!r}, "
-                f"rotate={layer.rotate}, and the model now has format={format!r}, rotate={rotate}. "
-                "Start a new cache, or call enable() as before."
+                f"The cache (past_key_values) was filled under {_form_of(layer)}, and the model now has "
+                f"{form}. Start a new cache, or call enable() as before."
             )
     return [cache.layers[index] for index in ours]

@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from . import attention, checks, patches, stock
-from .adoption import adopt, is_recurrent
+from .adoption import Form, adopt, is_recurrent
 from .cache import MAX_QUERIES, LatentLayer
 from .step import Step
 
@@ -53,15 +53,8 @@ def _attempt(run: Callable[[], Any], layers: list[LatentLayer], step: Step, tear
     return result
 
 
-def _forward(
-    format: str,
-    rotate: bool,
-    parameters: list[str],
-    body: Any,
-    run: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
+def _forward_in(
+    form: Form, parameters: list[str], body: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     given = stock.by_name(parameters, args, kwargs)
     cache = given["cache"]
@@ -73,7 +66,7 @@ def _forward(
 
     modules = _attentions(body)
     windowed = [module.layer_idx for module in modules if stock.is_windowed(module)]
-    layers = adopt(cache, body.config.num_hidden_layers, windowed, format, rotate)
+    layers = adopt(cache, body.config.num_hidden_layers, windowed, form)
     inputs = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
     decodes = inputs is not None and layers[0].length > 0 and inputs.shape[1] <= MAX_QUERIES
     for module in modules:
@@ -89,7 +82,12 @@ def _forward(
     return _attempt(whole_pass, layers, Step(), tears)
 
 
-def patch(body: Any, format: str, rotate: bool) -> None:
+def _forward(format: str, rotate: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """A model that an earlier release pickled names this."""
+    return _forward_in(Form(format, rotate), *args, **kwargs)
+
+
+def patch(body: Any, form: Form) -> None:
     parameters = stock.parameters_of(stock.ancestor(body))
     stock.cache_name(parameters)
-    patches.apply(body, "forward", partial(_forward, format, rotate, parameters))
+    patches.apply(body, "forward", partial(_forward_in, form, parameters))

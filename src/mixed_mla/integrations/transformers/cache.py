@@ -42,14 +42,14 @@ class LatentLayer(Latents, CacheLayerMixin):
     is_torn = False  # whether a pass failed after which the cache's recurrent layers may be ahead of this one
     _lent: list[Any] | None = None
 
-    def __init__(self, format: str, rotate: bool) -> None:
-        Latents.__init__(self, format, rotate)
+    def __init__(self, format: str, rotate: bool, window: int | None = None) -> None:
+        Latents.__init__(self, format, rotate, window)
         self.is_initialized = False
 
     def _lend(self) -> list[Any]:
         if self._lent is None:
             with torch.inference_mode(False):  # which turns autograd on: a look must not drop the history
-                parts = self.read(self.length, torch.nan) if self.length else ()
+                parts = self.read(torch.nan) if self.length else ()
                 copies = [gradients.barred(x[:, None].clone(), self.history) for x in parts]
             self._lent = copies or [None, None]
         return self._lent
@@ -79,9 +79,7 @@ class LatentLayer(Latents, CacheLayerMixin):
         else:
             _check_parts(*self._lent)
             latent, rotary = (x[:, 0] for x in self._lent)
-            if not (
-                self.length and all(map(_are_equal, (latent, rotary), self.read(self.length, torch.nan)))
-            ):
+            if not (self.length and all(map(_are_equal, (latent, rotary), self.read(torch.nan)))):
                 self.clear()
                 self.lazy_initialization(latent, rotary)
                 self.append(latent, rotary, Step())
@@ -91,7 +89,7 @@ class LatentLayer(Latents, CacheLayerMixin):
 
     def mark(self) -> dict[str, Any]:
         """The attributes to assign, to undo the passes that follow."""
-        return {"length": self.length, "history": self.history, "_lent": None}
+        return {"length": self.length, "history": self.history, "copies": self.copies, "_lent": None}
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
@@ -102,18 +100,18 @@ class LatentLayer(Latents, CacheLayerMixin):
         """For a prompt: takes `[batch, 1, tokens, width]`, and returns it after what was cached."""
         self.take_back()
         _check_parts(key_states, value_states)
-        before, history = self.length, self.history
-        if before and key_states.shape[2] <= MAX_QUERIES:
+        if self.length and key_states.shape[2] <= MAX_QUERIES:
             raise PassedBy(
                 "The model's own attention, or another caller of the cache's update, was given a decode step "
                 "over mixed-mla's cache. Either disable() came after the cache was filled, or a self_attn or "
                 "its forward was replaced, or this release of transformers is not supported."
             )
+        past = [gradients.barred(x[:, None], self.history) for x in self.read()] if self.length else None
         self.lazy_initialization(key_states, value_states)
         self.append(key_states[:, 0], value_states[:, 0], self.step or Step(), is_read=False)
-        if not before:
+        if past is None:
             return key_states, value_states
-        latent, rotary = (gradients.barred(x[:, None], history) for x in self.read(before))
+        latent, rotary = past
         return torch.cat([latent, key_states], 2), torch.cat([rotary, value_states], 2)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -135,7 +133,7 @@ class LatentLayer(Latents, CacheLayerMixin):
         """A positive count is the length to keep, as in transformers 5.17."""
         self.take_back()
         kept = tokens_to_remove if tokens_to_remove > 0 else self.length + tokens_to_remove
-        self.length = max(min(int(kept), self.length), 0)
+        self.shorten(max(min(int(kept), self.length), 0))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.take_back()

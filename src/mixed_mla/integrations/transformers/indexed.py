@@ -23,8 +23,8 @@ class _Latents(LatentLayer, DynamicLayer):
 
 
 class IndexedLayer(Compressed, _Latents):
-    def __init__(self, format: str, rotate: bool) -> None:
-        super().__init__(format=format, rotate=rotate)
+    def __init__(self, format: str, rotate: bool, window: int | None = None) -> None:
+        super().__init__(format=format, rotate=rotate, window=window)
 
     def _streams(self, each: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> dict[str, Any]:
         """The indexer's state in new containers."""

@@ -13,6 +13,7 @@ from ...layouts import Sparse
 from . import gradients, ranges, rotation
 from .picks import slots_of
 from .step import Step
+from .window import SPARE, Copies
 
 GROWTH, GRANULE = 1.25, 64  # of the room for each sequence
 
@@ -38,9 +39,11 @@ class Latents:
     widths: tuple[int, int] | None = None  # of the latent and the rotary part, as they came
     stored = LATENT, ROTARY  # and as `kv` has them. Layers that were saved without this have the default
     dtypes = torch.float32, torch.float32
+    window: int | None = None
+    copies: Copies | None = None  # while there are a window and tokens. Turned, and without `scales`
 
-    def __init__(self, format: str, rotate: bool) -> None:
-        self.format, self.rotate, self.length = FORMATS[format], rotate, 0
+    def __init__(self, format: str, rotate: bool, window: int | None = None) -> None:
+        self.format, self.rotate, self.window, self.length = FORMATS[format], rotate, window, 0
 
     def _turn(self, values: Tensor, is_query: bool = False, back: bool = False) -> Tensor:
         return rotation.turn(values, is_query=is_query, back=back) if self.rotate else values
@@ -83,9 +86,15 @@ class Latents:
         if self.length:
             self._change_pages(change)
             self.scales, self.lost = (None if x is None else change(x) for x in (self.scales, self.lost))
+            self.copies = self.copies and Copies(*map(change, self.copies))
+
+    def shorten(self, length: int) -> None:
+        if self.copies and 0 < length < self.length:
+            self.copies = self.copies.cropped(self.length, length, self._decoded)
+        self.length = length
 
     def clear(self) -> None:
-        self.length, self.scales, self.lost, self.history = 0, None, None, None
+        self.length, self.scales, self.lost, self.history, self.copies = 0, None, None, None, None
         if hasattr(self, "kv"):
             del self.kv
 
@@ -107,6 +116,10 @@ class Latents:
             self.move(Tensor.clone)
         values, end = self._join(latent, rotary), self.length + count
         self._make_room(end)
+        if self.window:
+            copies = self.copies or Copies.empty(batch, values.shape[2], values.device, step)
+            held = min(self.window + SPARE, self.kv.data.shape[1])
+            self.copies = copies.appended(values, self.length, held, step)
         if self.lost is None and self.format.name in ranges.LIMITS and values.dtype != self.kv.data.dtype:
             self.lost = values.new_zeros(self.kv.data.shape[:2], dtype=torch.bool)
         if self.lost is not None:
@@ -133,28 +146,43 @@ class Latents:
         q, room = self._join(q_latent, q_rotary, is_query=True), self.kv.data.shape[1]
         if self.scales is not None:
             q = (q * self.scales[:, None]).bfloat16()  # fp16 has not the range
+        elif self.copies:
+            q = q.bfloat16()
         elif q.dtype not in self.format.queries:
             q = ranges.fp16_query(q, step) if self.format.name == "fp16" else q.to(self.format.queries[0])
-        if picks is None:
+        causal, extra = step.causal, None
+        if self.copies and self.window:
+            layout, copied = self.copies.layouts(self.window, room, q.shape[1], self.length, step, picks)
+            tokens = self.copies.tokens if self.scales is None else self.copies.tokens / self.scales
+            causal, extra = True, (KVCache(tokens, latent=self.stored[0]), copied)
+        elif picks is None:
             layout = step.layout(len(q), room, self.length, q.device)
         else:
             layout = Sparse(slots_of(picks.to(q.device), room, self.length))
-        causal = step.mask is None or step.mask.causal
         logits = None if sinks is None else sinks.detach().float().contiguous()
-        out = api.decode(q, self.kv, layout, softmax_scale=softmax_scale, causal=causal, sinks=logits)
+        out = api.decode(
+            q, self.kv, layout, softmax_scale=softmax_scale, causal=causal, sinks=logits, extra=extra
+        )
         if self.scales is not None:
             out = out * self.scales[:, None, :, : self.stored[0]]
         out = self._turn(out.to(q_latent.dtype), back=True)[..., : q_latent.shape[-1]]
         return gradients.barred(out, q_latent, q_rotary, sinks, self.history)
 
-    def read(self, length: int, lost_as: float = 0) -> tuple[Tensor, Tensor]:
-        """Copies of the first tokens' latent and rotary parts, `[batch, length, width]` each."""
+    def _decoded(self, begin: int, end: int) -> Tensor:
+        """The encoded tokens from `begin` up to `end`, still turned."""
         (batch, room, _), device = self.kv.data.shape, self.kv.data.device
         dtype = _at_most_32_bits(torch.promote_types(*self.dtypes))
-        values = api.dequantize(self.kv, Step().slots(batch, room, 0, length, device), dtype=dtype)
-        values = self._turn(values if self.scales is None else values * self.scales, back=True)
+        values = api.dequantize(self.kv, Step().slots(batch, room, begin, end, device), dtype=dtype)
+        return values if self.scales is None else values * self.scales
+
+    def read(self, lost_as: float = 0) -> tuple[Tensor, Tensor]:
+        """The tokens' latent and rotary parts in new tensors, `[batch, length, width]` each."""
+        values = self._decoded(0, self.length)
+        if self.copies and self.window:
+            values = self.copies.laid_over(values, self.window)
+        values = self._turn(values, back=True)
         if lost_as and self.lost is not None:
-            values = values.masked_fill(self.lost[:, :length, None], lost_as)
+            values = values.masked_fill(self.lost[:, : self.length, None], lost_as)
         widths, cut = self.widths or self.stored, self.stored[0]
         latent, rotary = values[..., : widths[0]], values[..., cut : cut + widths[1]]
         return latent.to(self.dtypes[0]), rotary.to(self.dtypes[1])

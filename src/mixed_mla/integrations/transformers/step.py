@@ -60,7 +60,18 @@ class Step:
         """Waits for each device once."""
         return any(torch.cat(alarms).any() for alarms in self._alarms.values())
 
-    def _once(self, make: Callable[..., Any], *sizes: Any) -> Any:
+    @property
+    def causal(self) -> bool:
+        return self.mask is None or self.mask.causal
+
+    def padding(self, batch: int, device: torch.device) -> Tensor:
+        """`[batch]`: how many tokens the mask hides on the left, where it hides no others."""
+        if self.mask is None or self.mask.padding is None:
+            return torch.zeros(batch, dtype=torch.int64, device=device)
+        return self.mask.padding.to(device)
+
+    def once(self, make: Callable[..., Any], *sizes: Any) -> Any:
+        """`make(*sizes)`, kept for the layers that follow. A tensor among them is known by its identity."""
         if torch.compiler.is_compiling():  # as a key, a length would be fixed in the graph
             return make(*sizes)
         if (key := (make.__name__, *sizes)) not in self._made:
@@ -68,17 +79,14 @@ class Step:
         return self._made[key]
 
     def slots(self, batch: int, room: int, begin: int, end: int, device: torch.device) -> Tensor:
-        return self._once(_slots, batch, room, begin, end, device)
+        return self.once(_slots, batch, room, begin, end, device)
 
     def layout(self, batch: int, room: int, length: int, device: torch.device) -> Layout:
-        return self._once(self._layout, batch, room, length, device)
+        return self.once(self._layout, batch, room, length, device)
 
     def _layout(self, batch: int, room: int, length: int, device: torch.device) -> Layout:
         if self.mask is not None and self.mask.shown is not None:
             slots = self.slots(batch, room, 0, length, device)
             return Sparse(slots[:, None].where(self.mask.shown.to(device), -1))
-        if self.mask is None or self.mask.padding is None:
-            padding = torch.zeros(batch, dtype=torch.int64, device=device)
-        else:
-            padding = self.mask.padding.to(device)
+        padding = self.padding(batch, device)
         return Ragged(torch.arange(batch + 1, device=device) * room + pad(padding, (0, 1)), length - padding)
