@@ -7,7 +7,7 @@ from .arguments import Options, Sizes, Tensors, pointer, quotient
 from .masks import hide_unseen, seen_by_all
 from .partials import NO_PEAK, clear_partial, finish
 from .rows import LOG2_E, Split, load_query
-from .schedule import Request, find_share, read_request, tiles_of
+from .schedule import SURVEY, Request, find_share, read_request, tiles_of
 from .shapes import ROWS
 from .sinks import add_sinks
 from .steps import accumulate, no_sums, scores_of, update_softmax
@@ -78,7 +78,7 @@ def attend(t: Tensors, s: Sizes, softmax_scale: tl.float32, o: Options, C: tl.co
     clear_partial(t, C)
     worker = quotient(tl.program_id(0), s.crew)
     own_row = (tl.program_id(0) - worker * s.crew.value) * ROWS
-    share, at, number, end = find_share(t, s, worker, C)
+    share, at, number, end = find_share(t, s, worker, tl.arange(0, SURVEY), C)
     row = worker * 0  # the first of the next pass
     done = worker * 0  # tokens, in the split's earlier stretches
     # What Triton would hoist out of this loop would spill.

@@ -58,7 +58,8 @@ def _type_of(annotation: Any) -> Any:
 def compile_kernel(function: Any, constant: object, arch: str, **options: object) -> CompiledKernel:
     """A kernel's last parameter is its one constant."""
     signature = {name: _type_of(function.fn.__annotations__[name]) for name in function.arg_names}
-    source = ASTSource(function, signature, {function.arg_names[-1]: Constants(constant)})
+    kind = triton.experimental.gluon._runtime.GluonASTSource if function.is_gluon() else ASTSource
+    source = kind(function, signature, {function.arg_names[-1]: Constants(constant)})
     target = GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
     return triton.compile(source, target, options)
 

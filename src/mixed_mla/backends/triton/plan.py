@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from .arguments import NO_OPTIONS, Options, Sizes, Tensors, divisor
+from .arguments import NO_OPTIONS, Options, Sizes, Tensors
 from .attend import attend
+from .division import divide_among, programs_of
 from .jit import Launch, describe, load
 from .partials import COMBINERS, combine, partial_bytes
-from .shapes import ROWS, Shape
+from .shapes import Shape
 from .stretches import STRETCH, carry_bytes
 
-MAX_CREW = 32  # programs: 128 heads of 4 queries in one pass
 SIMDS = 4  # in one of AMD's SMs
 SM_REGISTERS = 1 << 16  # in one of NVIDIA's, which gives them to a thread by eights
 
@@ -44,18 +44,8 @@ def kernels(shape: Shape) -> list[tuple[Any, dict[str, Any]]]:
 
 
 def divide(shape: Shape, requests: int, queries: int, heads: int, device: torch.device) -> dict[str, Any]:
-    """The fields of `Sizes` that share out the work. A packed q is served as its average request would be."""
-    rows = max(-(-queries // requests), 1) * heads
-    programs, needed = describe(device)[1] * shape.tiling.programs_per_sm, -(-rows // ROWS.value)
-    passes = -(-needed // min(MAX_CREW, programs))
-    crew = -(-needed // passes)
-    workers = programs // crew
-    given = {"requests": requests, "queries": queries, "heads": divisor(heads), "stretch": STRETCH}
-    return given | {"workers": workers, "crew": divisor(crew), "team": workers // requests}
-
-
-def programs_of(sizes: Sizes) -> int:
-    return sizes.workers * sizes.crew.value
+    programs = describe(device)[1] * shape.tiling.programs_per_sm
+    return divide_among(programs, requests, queries, heads) | {"stretch": STRETCH}
 
 
 @cache

@@ -81,9 +81,8 @@ def tiles_of(request: Request, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def survey(t: Tensors, s: Sizes, base: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def survey(t: Tensors, s: Sizes, base: tl.tensor, numbers: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The steps of the requests from `base` on."""
-    numbers = tl.arange(0, SURVEY)
     request = read_request(t, s, base + tl.minimum(numbers, s.requests - 1 - base), C)
     programs = tl.cdiv((request.q_len * s.heads.value).to(tl.uint32), ROWS).to(tl.int32)
     passes = quotient(programs + s.crew.value - 1, s.crew)
@@ -91,11 +90,13 @@ def survey(t: Tensors, s: Sizes, base: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def join_line(t: Tensors, s: Sizes, worker: tl.tensor, steps: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def join_line(
+    t: Tensors, s: Sizes, worker: tl.tensor, steps: tl.tensor, numbers: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
     """`steps` is the first survey."""
     total = tl.sum(steps)
     for block in range(1, (s.requests - 1) // SURVEY + 1):
-        total += tl.sum(survey(t, s, block * SURVEY, C))
+        total += tl.sum(survey(t, s, block * SURVEY, numbers, C))
     share = tl.maximum(tl.cdiv(total, s.workers), 1)
 
     at, searching = total * 0, worker * share < total
@@ -106,14 +107,17 @@ def join_line(t: Tensors, s: Sizes, worker: tl.tensor, steps: tl.tensor, C: tl.c
         at, number = at + tl.sum(tl.where(before, steps, 0)), number + passed
         searching = passed == SURVEY
         if searching:
-            steps = survey(t, s, number, C)
+            steps = survey(t, s, number, numbers, C)
     return share, at, number, s.requests
 
 
 @triton.jit
-def find_share(t: Tensors, s: Sizes, worker: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The steps in a share, the place of the worker's first request, and the range of its requests."""
-    steps = survey(t, s, worker * 0, C)
+def find_share(t: Tensors, s: Sizes, worker: tl.tensor, numbers: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The steps in a share, the place of the worker's first request, and the range of its requests.
+
+    `numbers` counts up to SURVEY. The caller makes it, since in Gluon that takes a layout.
+    """
+    steps = survey(t, s, worker * 0, numbers, C)
     capped = tl.minimum(steps, TOO_MANY).to(tl.int32)
     longest, total = tl.maximum(tl.max(capped) - 1, 1), tl.sum(capped)  # a team drops the last step
     each = tl.cdiv(longest, tl.maximum(s.team, 1))
@@ -124,5 +128,5 @@ def find_share(t: Tensors, s: Sizes, worker: tl.tensor, C: tl.constexpr) -> tl.t
         share, at = each.to(tl.int64), (number * team).to(tl.int64) * each
         end = tl.minimum(number + 1, s.requests)
     else:
-        share, at, number, end = join_line(t, s, worker, steps, C)
+        share, at, number, end = join_line(t, s, worker, steps, numbers, C)
     return [uniform(x, C) for x in (share, at, number, end)]
