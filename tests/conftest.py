@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite("support")
 
-from support import EMULATED, HOST, INTERPRETED, Target  # noqa: E402
+from support import AMD, EMULATED, HOST, INTERPRETED, Target, has_amd_emulator  # noqa: E402
 
 from mixed_mla.runtime import dispatch  # noqa: E402
 
@@ -24,7 +24,7 @@ MARKS = {
     "emulated": "takes how many of its cases each emulator runs by default: a count, or None for all",
 }
 # With no card, the GPU back ends run so many cases of each test on the CPU. Triton's is the slower way.
-EMULATED_CASES = {EMULATED: 2, INTERPRETED: 1}
+EMULATED_CASES = {EMULATED: 2, INTERPRETED: 1, AMD: 1}
 
 torch.set_num_threads(1)
 settings.register_profile(
@@ -49,7 +49,7 @@ def available_targets() -> list[Target]:
 
 
 def emulators() -> list[Target]:
-    needs = {EMULATED: shutil.which("g++"), INTERPRETED: find_spec("triton")}
+    needs = {EMULATED: shutil.which("g++"), INTERPRETED: find_spec("triton"), AMD: has_amd_emulator()}
     return [target for target, found in needs.items() if found]
 
 
@@ -99,10 +99,21 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if item not in left_out]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """cdna4 serves only some calls. tests/backends/cdna4 holds it to which."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if "target" in item.fixturenames and "backend='cdna4' cannot run this call" in str(error):
+            pytest.skip(str(error).splitlines()[-1].strip())
+        raise
+
+
 @pytest.fixture
 def target(request):
     """Each back end in turn, on each device that it serves."""
-    stand_in = {EMULATED: "emulator", INTERPRETED: "interpreter"}.get(request.param)
+    stand_in = {EMULATED: "emulator", INTERPRETED: "interpreter", AMD: "amd"}.get(request.param)
     with import_module(stand_in).Card().plugged_in() if stand_in else nullcontext():
         yield request.param
     if request.param.on_gpu and request.node.get_closest_marker("large"):
@@ -133,7 +144,7 @@ def pooled_gpu(gpu):
 @pytest.fixture
 def kernels_loaded(gpu):
     """A function that counts the kernels loaded since the test began, with none loaded before."""
-    loader = {"hopper": "cuda.driver", "triton": "triton.jit"}[gpu.backend]
+    loader = {"hopper": "cuda.driver", "triton": "triton.jit", "cdna4": "triton.jit"}[gpu.backend]
     load = import_module(f"mixed_mla.backends.{loader}").load
     dispatch.forget()
     load.cache_clear()
@@ -143,8 +154,8 @@ def kernels_loaded(gpu):
 @pytest.fixture
 def short_stretches(target, monkeypatch):
     """A GPU back end starts its sums afresh after each 128 tokens, as it does in a very long request."""
-    if target.backend == "cpu":
-        pytest.skip("the CPU back end has no stretches")
+    if target.backend in ("cpu", "cdna4"):
+        pytest.skip(f"the {target.backend} back end has no stretches")
     module = {"hopper": "hopper.arguments", "triton": "triton.plan"}[target.backend]
     monkeypatch.setattr(f"mixed_mla.backends.{module}.STRETCH", 128)
     dispatch.forget()

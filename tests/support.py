@@ -3,6 +3,8 @@
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -79,6 +81,13 @@ class Target:
 HOST = Target("cpu", torch.device("cpu"))
 EMULATED = Target("hopper", torch.device("cpu"))  # while an emulator.Card is plugged in
 INTERPRETED = Target("triton", torch.device("cpu"))  # while an interpreter.Card is
+AMD = Target("cdna4", torch.device("cpu"))  # while an amd.Card is
+
+
+def has_amd_emulator():
+    """It is in tinygrad's repository, and not in its package."""
+    found = find_spec("tinygrad")
+    return bool(found and found.origin and (Path(found.origin).parent.parent / "test/mockgpu/amd").is_dir())
 
 
 @contextmanager

@@ -15,6 +15,8 @@ from mixed_mla.cli import main
 
 pytest.importorskip("triton")
 
+every_kernel = pytest.mark.parametrize("options", [[], ["--backend", "cdna4"]], ids=["triton", "cdna4"])
+
 
 @pytest.fixture
 def export(tmp_path):
@@ -50,8 +52,9 @@ def test_the_file_solves_the_task_on_its_own(export, format):
             assert_solves(problems[format], custom_kernel(data))
 
 
-def test_the_default_is_fp8_and_it_imports_only_torch_and_triton(export):
-    text = export().read_text()
+@every_kernel
+def test_the_default_is_fp8_and_it_imports_only_torch_and_triton(export, options):
+    text = export(*options).read_text()
     assert text.startswith("#!POPCORN leaderboard amd-mixed-mla\n") and '\nFORMAT = "fp8"' in text
     nodes = list(ast.walk(ast.parse(text)))
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
@@ -59,12 +62,30 @@ def test_the_default_is_fp8_and_it_imports_only_torch_and_triton(export):
     assert {name.split(".")[0] for name in modules} - sys.stdlib_module_names == {"torch", "triton"}
 
 
-def test_no_module_hides_a_name_of_another(export):
+@every_kernel
+def test_no_module_hides_a_name_of_another(export, options):
     names = Counter()
-    for node in ast.parse(export().read_text()).body:
+    for node in ast.parse(export(*options).read_text()).body:
         targets = [x for target in getattr(node, "targets", []) for x in ast.walk(target)]
         names.update([node.name] if hasattr(node, "name") else [x.id for x in targets if hasattr(x, "id")])
     assert names["custom_kernel"] == max(names.values()) == 1
+
+
+@every_kernel
+def test_the_file_and_the_command_say_where_the_kernel_has_run(export, capsys, options):
+    head = export(*options).read_text()[:500]
+    for text in head, capsys.readouterr().out:
+        assert "on an emulator, and on no card" in text and ("H100" in text) == (not options)
+    assert ("attend_cdna4" in export(*options).read_text()) == bool(options)
+
+
+@pytest.mark.parametrize(("arch", "fp8"), [("gfx942", "fp8"), ("gfx950", "fp8_fnuz")])
+def test_the_mi355x_file_refuses_other_cards_and_their_codes(export, arch, fp8):
+    path, names = export("--backend", "cdna4"), {"__name__": __name__}
+    exec(compile(path.read_text(), path, "exec"), names)
+    names.update(describe=lambda _: (arch, 4))
+    with pytest.raises(ValueError, match=f"has {arch}, .* and {fp8}"):
+        names["custom_kernel"](task([9], [1], fp8)[0])
 
 
 def test_inputs_that_it_cannot_read_are_refused(export):

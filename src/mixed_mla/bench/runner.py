@@ -32,6 +32,17 @@ def backend_for(problem: Problem, backend: str | None) -> str | None:
     return next((name for name, reason in verdicts if reason is None), backend)
 
 
+def left_to_others(problem: Problem, backend: str | None) -> bool:
+    """Whether that back end must be named, and so serves only some calls, and declines this one."""
+    if backend not in dispatch.OPT_IN:
+        return False
+    extra = problem.extra and (problem.extra.cache, problem.extra.layout)
+    spec, _ = examine(
+        problem.q, problem.cache, problem.layout, sinks=problem.sinks, mask=problem.mask, extra=extra
+    )
+    return any(reason for _, reason in dispatch.verdicts(spec.device, spec, backend))
+
+
 class Runner:
     """One run on one device. Cases that have the same bytes share a floor."""
 
@@ -39,13 +50,14 @@ class Runner:
         self.device, self.backend, self.with_peers = device, backend, with_peers
         self.floor_us = cache(partial(floor.microseconds, device=device))
 
-    def run(self, case: Case) -> Result:
+    def run(self, case: Case) -> Result | None:
+        """None if the case is left to other back ends."""
         result = Result(case)
         try:
             self._measure(result)
         except FAILURES as failure:
             result.failure = reason_of(failure)
-        return result
+        return result if result.failure or result.time_us else None
 
     def _measure(self, result: Result) -> None:
         on_gpu, backend = self.device.type == "cuda", self.backend
@@ -54,6 +66,8 @@ class Runner:
         result.floor_us = self.floor_us(result.case.bytes)  # first, so that its buffer is free again
         problem = result.case.problem(self.device)
         q, kv, layout, scale = problem.q, problem.cache, problem.layout, problem.softmax_scale
+        if left_to_others(problem, backend):
+            return
         result.backend = backend_for(problem, backend)
 
         sinks, mask, far = problem.sinks, problem.mask, problem.extra

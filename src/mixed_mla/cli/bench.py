@@ -101,7 +101,9 @@ def _check_options(arguments: argparse.Namespace) -> None:
         files.check_writable("--json", arguments.json)
 
 
-def _run_suite(arguments: argparse.Namespace, shapes: list[Shape], device: torch.device) -> Report:
+def _run_suite(
+    arguments: argparse.Namespace, shapes: list[Shape], device: torch.device, backend: str | None
+) -> Report:
     formats = list(dict.fromkeys(arguments.formats or ()))
     if arguments.suite in cases.SUITES:
         chosen = cases.SUITES[arguments.suite](formats, cases.CPU_SHRINK if device.type == "cpu" else 1)
@@ -109,11 +111,30 @@ def _run_suite(arguments: argparse.Namespace, shapes: list[Shape], device: torch
         chosen = cases.leaderboard(shapes, formats)
     if arguments.peers and (absent := [peer for peer in peers.MODULES if peers.find(peer) is None]):
         say(f"Not installed, and so left out: {', '.join(absent)}.")
-    runner = Runner(device, arguments.backend, arguments.peers)
-    results = [runner.run(case) for case in track(chosen, lambda case: f"{case.format}, {case.name}")]
+    runner = Runner(device, backend, arguments.peers)
+    tried = [runner.run(case) for case in track(chosen, lambda case: f"{case.format}, {case.name}")]
+    results = [result for result in tried if result]
+    if not results and arguments.backend:
+        raise UsageError(f"--backend {backend} declines every case. `mixed_mla.explain` says why.")
+    if left := len(tried) - len(results):
+        say(f"The {backend} back end declines {left} of the {len(tried)} cases, which are left out.")
     return Report(
         arguments.suite, machine.name_of(device), machine.versions(), timing.method(device), results
     )
+
+
+def _publish(arguments: argparse.Namespace, reports: list[Report]) -> None:
+    """Shows the last. The JSON has the first, and any others under "opt_in". The plot is of the first."""
+    first, *others = reports
+    try:  # the files first: a pager can hold the table up for good
+        if arguments.json:
+            more = {"opt_in": [report.as_json() for report in others]} if others else {}
+            files.write_json(arguments.json, first.as_json() | more)
+        if arguments.plot:
+            files.write("--plot", arguments.plot, plot.draw(first, arguments.plot.suffix.lower()))
+    finally:
+        if reports[-1].results:
+            table.show(reports[-1])
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -130,12 +151,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.submission:
         passed = submission.run(arguments.submission, shapes, device, arguments.backend, arguments.json)
         return 0 if passed else 1
-    report = _run_suite(arguments, shapes, device)
-    try:  # the files first: a pager can hold the table up for good
-        if arguments.json:
-            files.write_json(arguments.json, report.as_json())
-        if arguments.plot:
-            files.write("--plot", arguments.plot, plot.draw(report, arguments.plot.suffix.lower()))
-    finally:
-        table.show(report)
-    return 1 if any(result.failure for result in report.results) else 0
+    reports: list[Report] = []
+    for backend in machine.backends_on(device, arguments.backend):
+        if reports:  # shown before the next runs, since a kernel's fault can end the process
+            table.show(reports[-1])
+            say("")
+        reports.append(_run_suite(arguments, shapes, device, backend))
+    _publish(arguments, reports)
+    return 1 if any(result.failure for report in reports for result in report.results) else 0

@@ -11,13 +11,14 @@ import torch
 from rich.text import Text
 
 from .. import api
-from ..bench.runner import FAILURES, backend_for, judge, reason_of
+from ..bench.runner import FAILURES, backend_for, judge, left_to_others, reason_of
 from ..formats import FORMATS
+from ..runtime import dispatch
 from ..testing import TOLERANCE, Problem, make_problem, relative_error
 from . import machine
 from .terminal import new_table, say, track
 
-HELP = "test one back end, in every format, layout and option, against the float64 reference"
+HELP = "test a back end, in every format, layout and option, against the float64 reference"
 
 LENGTHS = (0, 1, 63, 65, 300, 2500)  # nothing, either side of a tile, and enough to split
 # Each layout gets another number of query rows, since kernels are shaped by it.
@@ -27,6 +28,8 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "page_list": {"heads": 16, "q_len": 2, "page_size": 1},
     "sparse": {"heads": 64},
 }
+# For a back end that no card has run: many tiles for every program, and calls enough for a race to show.
+LONG, REPEATS = (200_001, *range(1000, 20_000, 397)), 20
 TESTS = (*LAYOUTS, "narrowest", "options", "quantize")
 
 
@@ -36,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _problem(format: str, test: str, device: torch.device) -> Problem:
     make = partial(make_problem, format, LENGTHS, device=device)
+    if test == "long":
+        return make_problem(format, LONG, layout="paged", device=device)
     if test in LAYOUTS:
         return make(layout=test, **LAYOUTS[test])
     if test == "narrowest":
@@ -66,23 +71,29 @@ def _coverage(tested: dict[str | None, list[str]]) -> Iterator[str]:
         yield f"Tested the {name} back end{cases}."
 
 
-def run(arguments: argparse.Namespace) -> int:
-    backend = arguments.backend
-    device = machine.choose_device(backend)
-    if device.type == "cpu":
-        say(f"{machine.why_cpu(backend)}, so this checks the CPU back end.")
-    say(f"Relative L2 error against float64, on {machine.name_of(device)}", "", style="bold")
+def _decode_error(problem: Problem, test: str, backend: str | None) -> float:
+    out = problem.decode(backend=backend)
+    for _ in range(REPEATS if test == "long" else 0):
+        if not torch.equal(problem.decode(backend=backend), out) and out.isfinite().all():
+            raise RuntimeError("the same call gave other bits, which points to a race")
+    return problem.error(out)
 
+
+def _check(device: torch.device, backend: str | None) -> int:
+    untried = backend in dispatch.OPT_IN
+    formats = dispatch.load(backend).SERVES.formats if backend and untried else tuple(FORMATS)
+    tests = (*TESTS, "long") if untried else TESTS
     cells, failures = {}, []
     tested: dict[str | None, list[str]] = defaultdict(list)  # decode may pick another where one declines
-    for format, test in track(list(product(FORMATS, TESTS)), " ".join):
+    for format, test in track(list(product(formats, tests)), " ".join):
         try:
             if test == "quantize":
                 error = _quantize_error(format, device, backend)
+            elif left_to_others(problem := _problem(format, test, device), backend):
+                continue
             else:
-                problem = _problem(format, test, device)
                 tested[backend_for(problem, backend)].append(f"{format} {test}")
-                error = problem.error(problem.decode(backend=backend))
+                error = _decode_error(problem, test, backend)
             failure = judge(error)
         except FAILURES as raised:
             failure = reason_of(raised)
@@ -90,13 +101,23 @@ def run(arguments: argparse.Namespace) -> int:
         if failure:
             failures.append(f"{format}, {test} failed: {failure}")
 
-    table = new_table(["format"], TESTS)
-    for format in FORMATS:
-        table.add_row(format, *(cells[format, test] for test in TESTS))
-    legend = "narrowest: the format's least widths. options: sinks, a tree mask and a second cache."
-    say(table, "", legend, *_coverage(tested))
+    table = new_table(["format"], tests)
+    for format in formats:
+        table.add_row(format, *(cells.get((format, test), "declined") for test in tests))
+    legend = ["narrowest: the format's least widths. options: sinks, a tree mask and a second cache."]
+    legend += [f"long: {sum(LONG):,} tokens, with the same bits in {REPEATS} more calls."] * untried
+    say("", table, "", *legend, *_coverage(tested))
     if failures:
         say(*failures, f"{len(failures)} of {len(cells)} checks failed.", style="red")
         return 1
     say(f"All {len(cells)} checks passed: no error is above {TOLERANCE:.0e}.", style="green")
     return 0
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = machine.choose_device(arguments.backend)
+    if device.type == "cpu":
+        say(f"{machine.why_cpu(arguments.backend)}, so this checks the CPU back end.")
+    say(f"Relative L2 error against float64, on {machine.name_of(device)}", style="bold")
+    say(", ".join(map(" ".join, machine.versions().items())))
+    return max([_check(device, backend) for backend in machine.backends_on(device, arguments.backend)])

@@ -1,4 +1,4 @@
-"""`mixed-mla export`: the Triton back end's own modules, joined into one file."""
+"""`mixed-mla export`: a back end's own modules, joined into one file."""
 
 import argparse
 import ast
@@ -13,13 +13,17 @@ from .terminal import UsageError, say
 
 HELP = "write a one-file submission for the GPU MODE amd-mixed-mla leaderboard"
 
-SOURCES = Path(__file__).parent.parent / "backends" / "triton"
-ENTRY = SOURCES / "entry.py"
+SOURCES = Path(__file__).parent.parent / "backends"
+RUN_ON = {
+    "triton": "This kernel has run on an H100. Its MI355X code has run on an emulator, and on no card.",
+    "cdna4": "This kernel is for the MI355X alone. Its code has run on an emulator, and on no card.",
+}
 HEADER = """\
 #!POPCORN leaderboard amd-mixed-mla
 #!POPCORN gpu MI355X
 \"\"\"MLA decode over the task's {format} cache. It reads every token, and needs only torch and Triton 3.6.
 
+{run_on}
 Written by `mixed-mla export` from mixed-mla {version} (MIT licence). `custom_kernel` is at the end.
 \"\"\"
 """
@@ -35,6 +39,9 @@ UNSEALED = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=TASK_FORMATS, default="fp8", help="the cache that it reads (default: fp8)"
+    )
+    parser.add_argument(
+        "--backend", choices=RUN_ON, default="triton", help="the kernel that it holds (default: triton)"
     )
     parser.add_argument(
         "-o",
@@ -69,12 +76,14 @@ def _gather(path: Path, imports: set[str], bodies: dict[Path, str]) -> None:
     bodies[path] = "\n".join([comment.replace("# \n", "#\n"), *text.splitlines()[nodes[-1].end_lineno :]])
 
 
-def source(format: str) -> str:
+def source(format: str, backend: str = "triton") -> str:
     imports: set[str] = set()
     bodies: dict[Path, str] = {}
-    _gather(ENTRY, imports, bodies)
-    bodies[ENTRY] = bodies[ENTRY].replace('\nFORMAT = "fp8"', f'\nFORMAT = "{format}"')
-    head = "\n".join([HEADER.format(format=format, version=__version__), *sorted(imports)])
+    _gather(entry := SOURCES / backend / "entry.py", imports, bodies)
+    bodies[entry] = bodies[entry].replace('\nFORMAT = "fp8"', f'\nFORMAT = "{format}"')
+    head = "\n".join(
+        [HEADER.format(format=format, version=__version__, run_on=RUN_ON[backend]), *sorted(imports)]
+    )
     return "\n\n\n".join([head, *bodies.values()]) + "\n"
 
 
@@ -95,6 +104,6 @@ def run(arguments: argparse.Namespace) -> int:
             f"--output would replace {path}, which is not an unedited export. "
             "Name another file, or add --force."
         )
-    files.write("--output", path, _sealed(source(arguments.format).encode()))
-    say(f"Wrote {path}, which reads the {arguments.format} cache.")
+    files.write("--output", path, _sealed(source(arguments.format, arguments.backend).encode()))
+    say(f"Wrote {path}, which reads the {arguments.format} cache.", RUN_ON[arguments.backend])
     return 0

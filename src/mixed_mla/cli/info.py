@@ -28,7 +28,8 @@ def _describe(device: torch.device) -> str:
 def _availability(backend: str) -> str:
     reasons = {device: dispatch.load(backend).unavailable(device) for device in machine.devices()}
     if served := [str(device) for device, reason in reasons.items() if reason is None]:
-        return f"available on {' and '.join(served)}"
+        caveat = f"; {dispatch.OPT_IN[backend]}" if backend in dispatch.OPT_IN else ""
+        return f"available on {' and '.join(served)}{caveat}"
     return f"unavailable: {next(iter(reasons.values()))}"
 
 

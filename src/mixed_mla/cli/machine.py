@@ -52,7 +52,7 @@ def add_backend_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend",
         choices=dispatch.BACKENDS,
-        help="the back end to run (default: the one that decode picks)",
+        help="the back end to run (default: the one that decode picks, and on an MI355X cdna4 too)",
     )
 
 
@@ -65,6 +65,13 @@ def choose_device(backend: str | None) -> torch.device:
                 return device
             reasons.append(reason)
     raise UsageError(f"--backend {backend} is unavailable: {reasons[0]}")
+
+
+def backends_on(device: torch.device, backend: str | None) -> list[str | None]:
+    """To try in turn: the one asked for, or else decode's choice and then those that must be named."""
+    if backend is not None:
+        return [backend]
+    return [None, *(name for name in dispatch.OPT_IN if dispatch.load(name).unavailable(device) is None)]
 
 
 def why_cpu(backend: str | None) -> str:

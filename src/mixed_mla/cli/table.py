@@ -130,7 +130,8 @@ def _notes(report: Report) -> Iterator[str]:
 
 def heading(report: Report) -> str:
     backends = dict.fromkeys(result.backend for result in report.results if result.backend)
-    parts = [f"{name} {report.versions[name]}" for name in ("mixed-mla", "torch")]
+    names = "mixed-mla", "torch", *(("rocm", "triton") if "rocm" in report.versions else ())
+    parts = [f"{name} {report.versions[name]}" for name in names if name in report.versions]
     return ", ".join([*parts, *(f"{backend} back end" for backend in backends)])
 
 

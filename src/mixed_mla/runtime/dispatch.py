@@ -17,7 +17,8 @@ from .checks import OUT, Q_ROPE, Q, check, sizes_of
 from .joined import Joined, parts_of
 from .signature import Signature, form_of
 
-BACKENDS = ("hopper", "triton", "cpu")  # in order of preference
+BACKENDS = ("hopper", "cdna4", "triton", "cpu")  # in order of preference
+OPT_IN = {"cdna4": "no card has run it yet, so it serves only a call that names it"}
 MOST_KEPT = 8192  # on a shelf: enough for a few forms of call at each batch size
 
 
@@ -41,7 +42,8 @@ def verdicts(
     """Each candidate's name, and why it declines a decode call, a cache, or the device alone."""
     for candidate in BACKENDS if name is None else (name,):
         backend = load(candidate)
-        yield candidate, backend.unavailable(device) or _declines(backend, work)
+        reason = backend.unavailable(device) or _declines(backend, work)
+        yield candidate, reason or (OPT_IN.get(candidate) if name is None else None)
 
 
 @lru_cache(maxsize=MOST_KEPT)
