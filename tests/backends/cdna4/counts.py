@@ -80,8 +80,9 @@ if __name__ == "__main__":
         for addressing in ADDRESSING:
             own = read(format, addressing)
             print(
-                f"{format}, {addressing}: {own.instructions:.2f} instructions and {own.matrix_cycles:.1f} matrix",
-                f"cycles a token, {own.bytes_in_flight / 1024:.0f} KB in flight, {own.lds_bytes / 1024:.0f} KB",
-                f"of LDS, {own.fact('vgpr_spill_count')} registers spilled outside the loop",
+                f"{format}, {addressing}: {own.instructions:.2f} instructions a token,",
+                f"{own.matrix_cycles:.1f} matrix cycles, {own.bytes_in_flight / 1024:.0f} KB in flight,",
+                f"{own.lds_bytes / 1024:.0f} KB of LDS,",
+                f"{own.fact('vgpr_spill_count')} registers spilled outside the loop",
                 flush=True,
             )
