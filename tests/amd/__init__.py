@@ -35,6 +35,16 @@ def _scalars(values, types):
             yield CODES[type.mangle()], value
 
 
+class _Fields:
+    """An instruction's, each decoded once."""
+
+    def __init__(self, instruction):
+        self.instruction = instruction
+
+    def __getattr__(self, name):
+        return vars(self).setdefault(name, getattr(self.instruction, name))
+
+
 @cache  # the code of a loaded kernel is never freed
 def _decode_at(pc, arch):
     instruction = emu.decode_inst(ctypes.string_at(pc, 16), arch)
@@ -45,11 +55,12 @@ def _decode_at(pc, arch):
     if handler is None or "SDWA" in kind.__name__:
         return theirs(pc, arch)
 
+    fields, size = _Fields(instruction), instruction.size()
+
     def run(*buffers):
-        wave = Wave(*buffers)
-        with np.errstate(all="ignore"):
-            handler(wave, instruction)
-        wave.s[emu.PC_LO_IDX :][:2].view(np.uint64)[0] += instruction.size()
+        wave = Wave(*[buffer.value for buffer in buffers])
+        handler(wave, fields)
+        wave.pc += size
 
     return (SimpleNamespace(arg=SimpleNamespace(globals=(0, 1, 3, 5))), SimpleNamespace(fxn=run)), instruction
 
@@ -72,7 +83,7 @@ def _load(function, constant, arch, **options):
         packed = ctypes.create_string_buffer(struct.pack("".join(codes), *values), size + 64)
         at, start = ctypes.addressof(packed), ctypes.addressof(code) + descriptor + entry
         block, registers = (64 * compiled.metadata.num_warps, 1, 1), [*before, at % 2**32, at >> 32]
-        with _running, mock.patch.object(emu, "_decode_at", _decode_at):
+        with _running, np.errstate(all="ignore"), mock.patch.object(emu, "_decode_at", _decode_at):
             emu.run_asm(start, len(image), *grid, *block, at, resources | ALL_LDS, private, "cdna", registers)
 
     return launch

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from .wave import LANES, M0, array_at, by_lane, by_register
+from .wave import LANES, M0, MEMORY, array_at, by_lane, by_register
 
 SIZES = {"UBYTE": 1, "USHORT": 2, "DWORD": 4, "DWORDX2": 8, "DWORDX3": 12, "DWORDX4": 16}
 NO_SCALAR = 127  # as a global load's base
@@ -24,8 +24,7 @@ def _load(w, i, addresses, valid, target):
     data, lanes = np.zeros((64, max(size, 4)), np.uint8), LANES[valid & w.active]
     for watcher in watchers:
         watcher(addresses[lanes], size)
-    for lane, address in zip(lanes, addresses[lanes].tolist(), strict=True):
-        data[lane, :size] = array_at(address, np.uint8, size)
+    data[lanes, :size] = MEMORY[addresses[lanes, None] + np.arange(size) - 1]
     if target is None:
         assert size in (4, 16) and not i.offset
         place = (int(w.s[M0]) + np.arange(64 * size).reshape(64, size))[w.active]

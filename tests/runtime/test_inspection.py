@@ -27,6 +27,7 @@ def on_meta():
 @every_layout
 def test_explain_names_the_back_end_and_its_configuration(target, format, layout):
     problem = target.put(make_problem(format, [9], layout=layout))
+    mla.validate(*arguments(problem), backend=target.backend)
     text = mla.explain(*arguments(problem), softmax_scale=0.1, return_lse=True, backend=target.backend)
     name, configuration = text.split(" runs: ")
     mode = {"ragged": "contiguous", "sparse": "slots"}.get(layout, "pages")
