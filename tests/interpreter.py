@@ -46,6 +46,11 @@ def _dot(builder, a, b, sums, *_):
     return TensorHandle(_values(a).float().numpy() @ _values(b).float().numpy() + sums.data, tl.float32)
 
 
+def _splat(builder, type, scalar):
+    """The interpreter's own gives the result of a comparison the type of what was compared."""
+    return TensorHandle(np.full(type.shape, scalar.data), scalar.dtype.scalar)
+
+
 def _gfx950_conversion(text, constraints, arguments, dtype, **_):
     """v_cvt_scalef32_pk_bf16_fp4: the byte that op_sel picks, its low nibble first, times a float32."""
     low, high = map(int, re.fullmatch(r"v_cvt_scalef32_pk_bf16_fp4 .* op_sel:\[(\d),(\d),0\]", text).groups())
@@ -74,7 +79,7 @@ def _interpreting():
             undo.callback(interpreter._patch_lang(user.fn).restore)
         conversions = dict.fromkeys(("create_fp_ext", "create_fp_trunc", "create_fp_to_fp"), _convert)
         for patch in (
-            mock.patch.multiple(InterpreterBuilder, create_dot=_dot, **conversions),
+            mock.patch.multiple(InterpreterBuilder, create_dot=_dot, create_splat=_splat, **conversions),
             mock.patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: _rewritten(f.fn)(*a, **k)),
             mock.patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.item())),
             mock.patch.object(tl, "inline_asm_elementwise", _gfx950_conversion),

@@ -61,7 +61,8 @@ def compile_kernel(function: Any, constant: object, arch: str, **options: object
     kind = triton.experimental.gluon._runtime.GluonASTSource if function.is_gluon() else ASTSource
     source = kind(function, signature, {function.arg_names[-1]: Constants(constant)})
     target = GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
-    return triton.compile(source, target, options)
+    defaults = {"enable_fp_fusion": True}  # Triton 3.9 says that its own will change
+    return triton.compile(source, target, defaults | options)
 
 
 @cache
