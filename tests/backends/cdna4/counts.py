@@ -81,6 +81,7 @@ if __name__ == "__main__":
             own = read(format, addressing)
             print(
                 f"{format}, {addressing}: {own.instructions:.2f} instructions a token,",
+                f"{own.per_token(len(own.matching('s_'))):.1f} of them scalar,",
                 f"{own.matrix_cycles:.1f} matrix cycles, {own.bytes_in_flight / 1024:.0f} KB in flight,",
                 f"{own.lds_bytes / 1024:.0f} KB of LDS,",
                 f"{own.fact('vgpr_spill_count')} registers spilled outside the loop",
