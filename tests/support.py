@@ -148,7 +148,7 @@ def assert_compiles_without_spills(variant):
     cubin, report = jit.compile_variant(variant)
     assert cubin.startswith(b"\x7fELF")
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}, report
-    assert "Potential Performance Loss" not in report  # such as wgmma made serial, or setmaxnreg ignored
+    assert jit.SLOWED not in report
 
 
 def ints(values, dtype=torch.int32):

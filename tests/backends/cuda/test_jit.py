@@ -1,9 +1,12 @@
 """The small kernels compile for any card, and cubins are kept on disk."""
 
+import re
+
 import pytest
 from support import assert_compiles_without_spills, every_format
 
 from mixed_mla.backends.cuda import codec, jit
+from mixed_mla.backends.hopper import variants
 from mixed_mla.bench import floor
 from mixed_mla.formats import FORMATS
 
@@ -63,6 +66,17 @@ def test_a_changed_source_is_compiled_anew(compilations, monkeypatch):
     monkeypatch.setattr(jit, "sources_of", lambda _: sources)
     jit.cubin(MERGE)
     assert len(compilations) == 2
+
+
+def test_a_kernel_that_the_compiler_slowed_warns_and_is_not_kept(compilations, monkeypatch):
+    sources = dict(jit.sources_of(variants.SOURCES))
+    sources["roles.cuh"] = re.sub(
+        rb"return \{\d+, \d+, \d+\}", b"return {56, 136, 160}", sources["roles.cuh"]
+    )
+    monkeypatch.setattr(jit, "sources_of", lambda _: sources)
+    with pytest.warns(RuntimeWarning, match=r"(?s)slow kernel of decode.*mxfp4.*serialized"):
+        assert jit.cubin(variants.variant(FORMATS["mxfp4"], "pages", 64)).startswith(b"\x7fELF")
+    assert not jit.cache_directory().exists()
 
 
 def test_a_failed_compilation_names_the_variant_and_the_cause():

@@ -4,12 +4,14 @@ import contextlib
 import hashlib
 import os
 import tempfile
+import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 SOURCES = Path(__file__).parent / "csrc"
 OPTIONS = ("-std=c++17", "-default-device", "-Xptxas=-v")
+SLOWED = "Potential Performance Loss"  # ptxas: wgmma made serial, or setmaxnreg ignored
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -101,7 +103,13 @@ def cubin(variant: Variant) -> bytes:
         stored = path.read_bytes()
         if stored[:DIGEST_BYTES] == digest(stored[DIGEST_BYTES:]):
             return stored[DIGEST_BYTES:]
-    binary, _ = compile_variant(variant)
+    binary, report = compile_variant(variant)
+    if SLOWED in report:  # not stored, so that every process says so
+        message = (
+            f"NVRTC {nvrtc_version()} made a slow kernel of {variant}. Ours are tuned with 13.0.\n{report}"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return binary
     with contextlib.suppress(OSError):
         _store(path, digest(binary) + binary)
     return binary

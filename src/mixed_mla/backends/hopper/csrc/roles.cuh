@@ -48,6 +48,10 @@ struct Registers {
 constexpr Registers registers_for(int rows) {
   if (rows == 16) return {128, 128, 128};
   if (rows == 32) return {72, 128, 184};
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1300
+  // With 168, these compilers make MXFP4's wgmmas serial.
+  if (ELEMENT_BITS == 4 && LATENT == WIDEST_LATENT) return {40, 120, 176};
+#endif
   return {56, 120, 168};
 }
 constexpr Registers REGISTERS = registers_for(ROWS);
