@@ -34,6 +34,7 @@ template <class T> T __ldg(const T* at) { return *at; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 8 * sizeof x; }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __log2f(x) ((x) >= 0 ? log2f(x) : NAN)  // like a card's, a NaN carries no bits of the input

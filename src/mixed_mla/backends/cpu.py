@@ -10,7 +10,10 @@ from ..data.host import BadValue, Request, locate, read, requests
 from .contract import LARGEST_SINK, Call, Launch, Serves, Sizes, Spec, Transfer
 
 SERVES = Serves(
-    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4", "mxfp4"),
+    formats=(
+        *("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4"),
+        *("int6", "mxfp4", "mxfp4_16"),
+    ),
     widths=None,
     layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
     queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),

@@ -14,11 +14,14 @@ from .description import Widths as Widths
 from .fp8 import FP8, FP8_FNUZ
 from .fp8_block import FP8_BLOCK, FP8_BLOCK_FNUZ
 from .fp8_v4 import FP8_V4
-from .mxfp4 import MXFP4
+from .int6 import INT6
+from .mxfp4 import MXFP4, MXFP4_16
 from .plain import BF16, FP16
 
 # Each at its usual widths, and then at all that it holds.
-FORMATS = {x.name: x for x in (BF16, FP16, FP8, FP8_FNUZ, FP8_BLOCK, FP8_BLOCK_FNUZ, FP8_V4, MXFP4)}
+FORMATS = {
+    x.name: x for x in (BF16, FP16, FP8, FP8_FNUZ, FP8_BLOCK, FP8_BLOCK_FNUZ, FP8_V4, INT6, MXFP4, MXFP4_16)
+}
 SIZED = {
     (name, *widths): format if widths == format.widths else replace(format, widths=widths)
     for name, format in FORMATS.items()

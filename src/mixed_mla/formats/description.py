@@ -57,6 +57,14 @@ class Blocks:
         (peak,) = struct.unpack("i", struct.pack("f", self.peak))
         return (1 << MANTISSA_BITS) - 1 - peak
 
+    def bytes_for(self, values: int) -> int:
+        """Of the scales of a token that has so many."""
+        return values // self.size * self.scale.bits // 8
+
+    def decode(self, stored: Tensor, count: int) -> Tensor:
+        """Those bytes, for each token, to its `count` scales in float32."""
+        return self.scale.decode(stored, torch.float32)
+
     def divide(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """float32 `[tokens, values]` over their scales, and the bytes of those."""
         blocks = values.unflatten(1, (-1, self.size))
@@ -99,7 +107,7 @@ class Format:
     @property
     def scale_bytes(self) -> int:
         """Of a token's block scales, wherever they lie."""
-        return self.coded // self.blocks.size * self.blocks.scale.bits // 8 if self.blocks else 0
+        return self.blocks.bytes_for(self.coded) if self.blocks else 0
 
     @property
     def scales_apart(self) -> bool:
@@ -164,7 +172,7 @@ class Format:
         """Of the same arguments, in a format that has blocks: float32 `[tokens, blocks]`."""
         stored = scales if self.scales_apart else data.split(self._fields, 1)[1]
         assert self.blocks and stored is not None
-        return self.blocks.scale.decode(stored, torch.float32)
+        return self.blocks.decode(stored, self.coded // self.blocks.size)
 
     def scale_for(self, peak: Tensor) -> Tensor:
         """The one scale that makes `peak` the element's largest value."""

@@ -1,4 +1,6 @@
-"""MXFP4: a nibble for each value, and in a tensor of their own a power of two for each 32."""
+"""MXFP4: a nibble for each value, and in a tensor of their own a power of two for each 32, or 16."""
+
+from dataclasses import replace
 
 import torch
 
@@ -14,4 +16,9 @@ MXFP4 = Format(
     queries=(torch.bfloat16, torch.float16),
     element=E2M1,
     blocks=Blocks(size=BLOCK, scale=E8M0, apart=True, peak=BELOW_SEVEN, least_exponent=-127),
+)
+
+# SGLang's. Its scales are at least 1e-10.
+MXFP4_16 = replace(
+    MXFP4, name="mxfp4_16", blocks=Blocks(size=16, scale=E8M0, apart=True, peak=6, least_exponent=-33)
 )

@@ -9,6 +9,7 @@ from ...cache import KVCache, Pool
 from ...data import torch_private
 from ...data.facts import ALIGNMENT
 from ...formats import Format, Widths
+from ...formats.int6 import Graded
 from ..contract import Transfer, cache_addresses
 from . import driver, structs
 from .jit import SOURCES, Variant
@@ -42,6 +43,8 @@ def variant(kernel: str, format: Format, arch: str) -> Variant:
     if blocks := format.blocks:
         defines |= {"BLOCK": blocks.size, "SCALE": blocks.scale.name, "SCALES_APART": int(blocks.apart)}
         defines |= {"SCALE_OFFSET": blocks.offset, "LEAST_EXPONENT": blocks.least_exponent}
+    if isinstance(blocks, Graded):
+        defines["GRADED"] = 1
     return Variant(SOURCES, kernel, arch, tuple(defines.items()))
 
 

@@ -17,7 +17,11 @@ from .jit import Variant, checked
 with contextlib.suppress(ImportError):  # then the back end says that it is unavailable
     from cuda.bindings import driver
 
-CONFIG = struct.Struct("7I4xQ16x")  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes
+CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes
+# A CUlaunchAttribute: programmatic stream serialization, on. See await_last_kernel in csrc/ptx.cuh.
+OVERLAP = ctypes.create_string_buffer(struct.pack("I4xi60x", 6, 1))
+OVERLAP_AT = ctypes.addressof(OVERLAP)
+OVERLAPPING = {"decode", "append"}  # the kernels that wait for the last one themselves
 
 
 def current_capture(stream: int) -> int:
@@ -75,6 +79,7 @@ def _library() -> ctypes.CDLL:
 class Kernel:
     def __init__(self, variant: Variant, device: torch.device, threads: int, shared_bytes: int) -> None:
         self.device, self.threads, self.shared_bytes = device, threads, shared_bytes
+        self.overlaps = variant.kernel in OVERLAPPING and torch.cuda.get_device_capability(device) >= (9, 0)
         cubin = jit.cubin(variant)
         with _context(device):
             module = checked(driver.cuModuleLoadData(cubin))
@@ -85,7 +90,9 @@ class Kernel:
 
     def launch(self, blocks: int, stream: int, argument: bytes) -> None:
         """For when the kernel's device is the current one. Its one argument is a struct."""
-        config = CONFIG.pack(blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream)
+        config = CONFIG.pack(
+            blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, OVERLAP_AT, self.overlaps
+        )
         pointers = byref(c_char_p(argument))
         if self.start(config, self.function, pointers, None):  # a thread with no context fails, harmlessly
             with _context(self.device):

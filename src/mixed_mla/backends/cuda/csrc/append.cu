@@ -1,5 +1,5 @@
 // Quantizes tokens and scatters them to their slots, with the bits that formats/description.py gives.
-#include "codec.cuh"
+#include "graded.cuh"
 
 constexpr int GREATEST_EXPONENT = 125;  // of a block's scale: its reciprocal is then a normal float32
 
@@ -15,6 +15,25 @@ DEVICE u32 peak_bits(const Piece& x) {
   return peak;
 }
 
+#if GRADED
+// Every warp of a token looks at all its runs.
+DEVICE u32 token_peak_bits(const CodecArguments& args, u32 token) {
+  Piece x[RUNS] = {};
+  u32 top = 0;
+  UNROLL for (int run = 0; run < RUNS; ++run) {
+    if (takes_part(run)) load_values(x[run], args.values(token, run), args.type);
+  }
+  UNROLL for (int i = 0; i < RUNS * PIECE; ++i) {
+    top = max(top, __float_as_uint(x[i / PIECE][i % PIECE]) & MAGNITUDE_BITS);
+  }
+  return __reduce_max_sync(ALL_LANES, top);
+}
+
+DEVICE void store_run(const CodecArguments& args, u32 token, u32 index, int run, const Piece& x, float) {
+  u32 top = token_peak_bits(args, token);
+  if (index < args.slot_count) Graded::store(Slot(args, index), run, x, peak_bits(x), top);
+}
+#else
 // Stores the block's scale, and returns its reciprocal.
 DEVICE float scale_block(const Slot& slot, int run, const Piece& x) {
   u32 peak = peak_bits(x);
@@ -24,17 +43,8 @@ DEVICE float scale_block(const Slot& slot, int run, const Piece& x) {
   return finite ? power_of_two(-exponent) : NOT_A_NUMBER;
 }
 
-// A warp takes one run: a decode step appends so few tokens that its time is that of one warp.
-extern "C" __global__ void __launch_bounds__(THREADS) append(const __grid_constant__ CodecArguments args) {
-  u32 token = warp_in_grid() / RUNS;
-  int run = warp_in_grid() % RUNS;
-  if (token >= args.tokens) return;
-  u32 index = args.slot(token);
-  float one_scale = args.one_scale();
-  Piece x = {};
-  if (takes_part(run)) load_values(x, args.values(token, run), args.type);
+DEVICE void store_run(const CodecArguments& args, u32, u32 index, int run, Piece& x, float one_scale) {
   if (index >= args.slot_count) return;
-
   Slot slot(args, index);
   float reciprocal = BLOCK && is_scaled(run) ? scale_block(slot, run, x) : 1;
   if (!takes_part(run)) return;
@@ -45,4 +55,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) append(const __grid_consta
     }
   }
   slot.store(run, x);
+}
+#endif
+
+// A warp takes one run: a decode step appends so few tokens that its time is that of one warp.
+extern "C" __global__ void __launch_bounds__(THREADS) append(const __grid_constant__ CodecArguments args) {
+  u32 token = warp_in_grid() / RUNS;
+  int run = warp_in_grid() % RUNS;
+  let_next_kernel_start();  // it waits for this one, and so for the last too
+  await_last_kernel();
+  if (token >= args.tokens) return;
+  u32 index = args.slot(token);
+  float one_scale = args.one_scale();
+  Piece x = {};
+  if (takes_part(run)) load_values(x, args.values(token, run), args.type);
+  store_run(args, token, index, run, x, one_scale);
 }

@@ -7,6 +7,9 @@
 #ifndef ONE_SCALE
 #define ONE_SCALE false
 #endif
+#ifndef GRADED
+#define GRADED false
+#endif
 #ifndef BLOCK
 #define BLOCK 0
 #define SCALE Fp32
@@ -34,6 +37,8 @@ DEVICE u32 column(int run) { return (run < ROTARY_RUN ? run * RUN : 0) + lane() 
 DEVICE bool takes_part(int run) { return column(run) < (run < ROTARY_RUN ? LATENT_WIDTH : ROTARY_WIDTH); }
 DEVICE bool is_scaled(int run) { return run < ROTARY_RUN || ROTARY_IS_SCALED; }
 
+DEVICE u32 block_of(int run) { return (column(run) + (run < ROTARY_RUN ? 0 : LATENT_WIDTH)) / (BLOCK_LANES * PIECE); }
+
 DEVICE u64 warp_in_grid() { return u64(blockIdx.x) * (THREADS / WARP) + threadIdx.x / WARP; }
 
 struct PoolStrides {
@@ -59,7 +64,7 @@ struct CodecArguments {
     u8* row = run < ROTARY_RUN ? latent + token * latent_stride : rotary + token * rotary_stride;
     return row + column(run) * (type == FP32 ? sizeof(float) : sizeof(u16));
   }
-  DEVICE float one_scale() const { return ONE_SCALE ? __ldg((const float*)scales) : 1; }
+  DEVICE float one_scale() const { return ONE_SCALE ? *(const float*)scales : 1; }
 };
 
 struct Slot {
@@ -67,13 +72,15 @@ struct Slot {
 
   DEVICE Slot(const CodecArguments& args, u32 slot) {
     constexpr int CODE_BYTES = (LATENT_WIDTH + ROTARY_IS_SCALED * ROTARY_WIDTH) * ELEMENT::BITS / 8;
-    static_assert(!BLOCK || SCALES_APART || !ROTARY_IS_SCALED, "`rope` is taken to point at a token's last bytes");
+    static_assert(GRADED || !BLOCK || SCALES_APART || !ROTARY_IS_SCALED,
+                  "`rope` is taken to point at a token's last bytes");
     u32 page = args.strides.page_size.quotient(slot);
     u32 in_page = args.strides.page_size.remainder(slot);
     data = args.data + args.strides.data(page, in_page);
     rope = args.rope + args.strides.rope(page, in_page);
     scales = SCALES_APART ? args.scales + args.strides.scales(page, in_page) : data + CODE_BYTES;
   }
+#if !GRADED
   DEVICE void load(Piece& x, int run) const {
     if (run < ROTARY_RUN) return ELEMENT::load(x, data + column(run) * ELEMENT::BITS / 8);
     ROTARY_ELEMENT::load(x, rope + column(run) * ROTARY_ELEMENT::BITS / 8);
@@ -82,8 +89,6 @@ struct Slot {
     if (run < ROTARY_RUN) return ELEMENT::store(data + column(run) * ELEMENT::BITS / 8, x);
     ROTARY_ELEMENT::store(rope + column(run) * ROTARY_ELEMENT::BITS / 8, x);
   }
-  DEVICE u8* block_scale(int run) const {
-    u32 value = column(run) + (run < ROTARY_RUN ? 0 : LATENT_WIDTH);
-    return scales + value / (BLOCK_LANES * PIECE) * (SCALE::BITS / 8);
-  }
+  DEVICE u8* block_scale(int run) const { return scales + block_of(run) * (SCALE::BITS / 8); }
+#endif
 };

@@ -103,6 +103,11 @@ struct E2m1 {
   }
 };
 
+// See graded.cuh.
+struct Int6 {
+  static constexpr int BITS = 6;
+};
+
 // The types of a block's scale, which is written as 2^exponent, or as NaN.
 struct Fp32 {
   static constexpr int BITS = 32;

@@ -1,9 +1,12 @@
 // Gathers tokens from their slots and dequantizes them.
-#include "codec.cuh"
+#include "graded.cuh"
 
 constexpr int PADDING = -1;  // the slot that gives zeros
 
 DEVICE void decode_run(Piece& x, const Slot& slot, int run, float one_scale) {
+#if GRADED
+  Graded::load(x, slot, run);
+#else
   slot.load(x, run);
   if (!is_scaled(run)) return;
   float block_scale = BLOCK ? SCALE::load(slot.block_scale(run)) : 1;
@@ -11,6 +14,7 @@ DEVICE void decode_run(Piece& x, const Slot& slot, int run, float one_scale) {
     if (ONE_SCALE) x[i] *= one_scale;
     if (BLOCK) x[i] *= block_scale;
   }
+#endif
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ CodecArguments args) {

@@ -27,9 +27,19 @@ DEVICE u32 pack_e4m3(float low, float high) {
   return both;
 }
 
+// From sm_90 on, a launch starts while the kernel before it is ending. It may write nothing, and trust nothing that
+// it reads, until it has waited for that one.
+constexpr bool OVERLAPS = __CUDA_ARCH__ >= 900;
+DEVICE void await_last_kernel() {
+  if constexpr (OVERLAPS) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+DEVICE void let_next_kernel_start() {
+  if constexpr (OVERLAPS) asm volatile("griddepcontrol.launch_dependents;");
+}
+
 // With no branch, which would wait for earlier loads.
 DEVICE void load_if(bool wanted, int& x, const void* at) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.b32 %0, [%2];}"
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2];}"
                : "+r"(x)
                : "r"(int(wanted)), "l"(at));
 }
