@@ -24,6 +24,11 @@ inline void e4m3_to_fp16(u32 four, u32& first, u32& second) {
 inline u32 times_fp16(u32 a, u32 b) {
   return pack_fp16(fp16_to_float(a) * fp16_to_float(b), fp16_to_float(a >> 16) * fp16_to_float(b >> 16));
 }
+inline u32 fma_fp16(u32 a, u32 b, u32 c) {
+  auto half = [&](int by) { return fmaf(fp16_to_float(a >> by), fp16_to_float(b >> by), fp16_to_float(c >> by)); };
+  return pack_fp16(half(0), half(16));
+}
+inline u32 choose_bits(u32 mask, u32 within, u32 without) { return within & mask | without & ~mask; }
 inline u32 times_bf16(u32 a, u32 b) {
   auto half = [](u32 pair, int i) { return __uint_as_float(pair >> 16 * i << 16); };
   return pack_bf16(half(a, 0) * half(b, 0), half(a, 1) * half(b, 1));

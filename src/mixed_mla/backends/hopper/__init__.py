@@ -16,7 +16,10 @@ __all__ = ["SERVES", "build", "build_append", "build_gather", "declines", "merge
 
 SERVES = Serves(
     # Each has its csrc/formats/<name>.cuh.
-    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4", "mxfp4"),
+    formats=(
+        *("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4"),
+        *("int6", "mxfp4", "mxfp4_16"),
+    ),
     widths=ALL_WIDTHS,
     layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
     queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),

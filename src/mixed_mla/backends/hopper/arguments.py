@@ -11,7 +11,7 @@ from ..contract import RowStrides, Sizes, Spec, address
 from ..cuda import structs
 from ..cuda.codec import TYPES
 from ..cuda.structs import divisor, slot_strides
-from .variants import SOURCES, Grid
+from .variants import SOURCES, Grid, Plan
 
 TILE = 64
 STRETCH = 1 << 15  # tokens: a sum over so many drifts by 2e-4, and a new one costs under 1% of their time
@@ -20,7 +20,7 @@ _read = partial(structs.read, SOURCES / "arguments.cuh")
 ARGUMENTS, SHAPES, INDEX_TENSOR, ROW_STRIDES = map(
     _read, ("Arguments", "Shapes", "IndexTensor", "RowStrides")
 )
-OF_SPEC, OF_LAYOUT, OF_ROWS, OF_GRID = map(_read, ("OfSpec", "OfLayout", "OfRows", "OfGrid"))
+OF_SPEC, OF_LAYOUT, OF_ROWS, OF_GRID, GRID = map(_read, ("OfSpec", "OfLayout", "OfRows", "OfGrid", "Grid"))
 SCRATCH, EXTENDED, OPTIONS, MASK_STRIDES = map(_read, ("Scratch", "Extended", "Options", "MaskStrides"))
 ABSENT = bytes(INDEX_TENSOR.size)
 
@@ -31,7 +31,7 @@ def _in_bulk(pool: Pool, mode: str) -> bool:
     unbroken = pool.page_size % TILE == 0 if mode == "pages" else pool.unbroken
     dense = pool.rope is None and token == pool.format.token_bytes
     least = pool.format.scale_bytes if pool.format.scales_apart else 0
-    return unbroken and dense and least <= scales <= (48 if least > 16 else 32)  # SCALE_ROW_BYTES
+    return unbroken and dense and least <= scales <= (least + 31) // 16 * 16  # SCALE_ROW_BYTES
 
 
 def of_spec(spec: Spec) -> bytes:
@@ -49,7 +49,6 @@ def of_spec(spec: Spec) -> bytes:
         in_bulk=_in_bulk(pool, spec.mode),
         rope_apart=pool.rope is not None,
         causal=spec.masks or "mask" in spec.options,
-        invariant="batch_invariant" in spec.options,
         q_type=TYPES[spec.q_dtype],
         out_type=TYPES[spec.out_dtype],
         stretch=STRETCH,
@@ -103,13 +102,17 @@ def of_source(cache: KVCache, layout: Layout, shapes: bytes) -> bytes:
     )  # fmt: skip
 
 
-def of_grid(grid: Grid, requests: int, queries: int) -> bytes:
-    return OF_GRID.pack(
-        requests=requests,
-        queries=queries,
+def _grid(grid: Grid, requests: int) -> bytes:
+    return GRID.pack(
         each=grid.each,
         team=divisor(grid.team),
         teams=divisor(-(-requests // grid.each)),
         workers=divisor(grid.workers),
         crew=divisor(grid.crew),
     )
+
+
+def of_grid(plan: Plan, requests: int, queries: int) -> bytes:
+    grid = _grid(plan.grid, requests)
+    narrow = grid if plan.narrow is plan.grid else _grid(plan.narrow, requests)
+    return OF_GRID.pack(requests=requests, queries=queries, grid=grid, narrow=narrow)

@@ -6,18 +6,20 @@ from ...data import torch_private
 from ...layouts import Addressing
 from ..contract import Call, Launch, Sizes, Spec, address
 from ..cuda import driver
+from ..sms import usable
 from . import arguments, scratch, variants
 from .arguments import ARGUMENTS, EXTENDED, MASK_STRIDES, OPTIONS, SHAPES
 
 
 class Launcher:
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.gpu, self.sms = spec, spec.device.index, driver.sm_count(spec.device)
+        self.spec, self.gpu, self.sms = spec, spec.device.index, usable(driver.sm_count(spec.device))
         self.of_spec = arguments.of_spec(spec)
         self.of_extra = arguments.of_spec(spec.extra) if spec.extra else b""
         self.compiled = (spec.options | {"extra"} if spec.extra else spec.options).intersection(
             variants.COMPILED
         )
+        self.extended = not self.compiled.isdisjoint(variants.EXTENDING)
         self.rotary_offset = spec.pool.widths.latent * spec.q_dtype.itemsize
         self.kernel = cache(self._kernel)
 
@@ -28,38 +30,39 @@ class Launcher:
         return kernel, self._scratch(rows)
 
     def _scratch(self, rows: int) -> scratch.Scratch:
-        return scratch.sized(self.spec.device, rows, self.spec.pool.widths.latent)
+        spec = self.spec
+        return scratch.sized(spec.device, rows, spec.pool.widths.latent, "batch_invariant" in spec.options)
 
-    def _grid(self, sizes: Sizes) -> variants.Grid:
+    def _plan(self, sizes: Sizes) -> variants.Plan:
         return variants.plan(self.spec, sizes.requests, sizes.queries, self.sms)
 
     def summary(self, sizes: Sizes) -> str:
-        spec, grid = self.spec, self._grid(sizes)
+        spec, plan = self.spec, self._plan(sizes)
         return (
             f"{spec.pool.format.name}, addressing by {spec.mode}, tiles of {arguments.TILE} tokens by "
-            f"{grid.rows} query rows; {grid.workers * grid.crew} blocks in crews of {grid.crew} "
+            f"{plan.rows} query rows; {plan.blocks} blocks in crews of {plan.grid.crew} "
             f"take {spec.shares}{', those of extra among them' if spec.extra else ''}"
         )
 
     def scratch_bytes(self, sizes: Sizes) -> int:
-        return self._scratch(self._grid(sizes).rows).total_bytes
+        return self._scratch(self._plan(sizes).rows).total_bytes
 
     def warm_up(self, sizes: Sizes) -> None:
-        for rows in (self._grid(sizes).rows,) if self.spec.q_len else variants.ROWS:
+        for rows in (self._plan(sizes).rows,) if self.spec.q_len else variants.ROWS:
             self.kernel(rows)
 
     def bind(self, sizes: Sizes) -> Launch:
-        return _Bound(self, self._grid(sizes), sizes).launch
+        return _Bound(self, self._plan(sizes), sizes).launch
 
 
 class _Bound:
     __slots__ = "blocks", "kernel", "last", "launcher", "mask_strides", "of_grid", "of_rows", "scratch"
 
-    def __init__(self, launcher: Launcher, grid: variants.Grid, sizes: Sizes) -> None:
-        self.launcher, self.blocks = launcher, grid.workers * grid.crew
-        self.kernel, self.scratch = launcher.kernel(grid.rows)
+    def __init__(self, launcher: Launcher, plan: variants.Plan, sizes: Sizes) -> None:
+        self.launcher, self.blocks = launcher, plan.blocks
+        self.kernel, self.scratch = launcher.kernel(plan.rows)
         self.of_rows = arguments.of_rows(sizes)
-        self.of_grid = arguments.of_grid(grid, sizes.requests, sizes.queries)
+        self.of_grid = arguments.of_grid(plan, sizes.requests, sizes.queries)
         self.mask_strides = sizes.mask
         # A step's layers share a layout, and so `Shapes`.
         self.last: tuple[Addressing | None, bytes] = None, b""
@@ -111,7 +114,7 @@ class _Bound:
                 softmax_scale=call.softmax_scale,
                 shapes=shapes,
             )
-            if launcher.compiled:
+            if launcher.extended:
                 argument = self._extended(argument, call)
             self.kernel.launch(self.blocks, stream, argument)
         finally:

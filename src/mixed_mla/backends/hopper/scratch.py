@@ -12,6 +12,7 @@ from .arguments import SCRATCH
 
 COUNTER_BYTES = 32  # COUNTER_STRIDE in csrc/partials.cuh
 ROW_WEIGHT_BYTES = 64  # as there
+OWN_PARTIALS, POOLED = 2, 9  # as in csrc/shared.cuh and csrc/cuts.cuh
 SETS_AT_ONCE = 256  # of counters: about 1 MB
 
 _counters: dict[tuple[torch.device, int, int], int] = {}  # by device, stream and capture
@@ -22,11 +23,12 @@ _lock = threading.Lock()
 class Scratch:
     """Of one size, on one device."""
 
-    def __init__(self, device: torch.device, rows: int, latent: int) -> None:
+    def __init__(self, device: torch.device, rows: int, latent: int, invariant: bool) -> None:
         sms = driver.sm_count(device)
-        # For each SM, two of partials.cuh's `Partial`, and stretch.cuh's `Carry`, which has a third.
+        # For each SM, some of partials.cuh's `Partial`, and stretch.cuh's `Carry`, which has one more.
+        partials = 1 + (POOLED if invariant else OWN_PARTIALS)
         partial_row, sums_row = 2 * latent + ROW_WEIGHT_BYTES, 4 * latent + ROW_WEIGHT_BYTES
-        self.device, self.partial_bytes = device, sms * rows * (3 * partial_row + sums_row)
+        self.device, self.partial_bytes = device, sms * rows * (partials * partial_row + sums_row)
         self.counter_bytes = (1 + sms) * COUNTER_BYTES
         self.total_bytes = self.partial_bytes + self.counter_bytes
         self._of_default_stream: tuple[bytes, int] | None = None

@@ -13,7 +13,8 @@ THREADS = 512  # three warpgroups compute, one copies
 ROWS = (16, 32, 64)  # query rows that a block can take: the N of wgmma
 SHARED_BYTES = 227 << 10  # all that a block can have
 MAX_CREW = 32  # blocks: 128 heads of 16 queries in one pass
-COMPILED = {"sinks": "SINKS", "mask": "MASKED", "extra": "EXTRA"}  # so that they cost other calls nothing
+EXTENDING = {"sinks": "SINKS", "mask": "MASKED", "extra": "EXTRA"}  # options that add to the arguments
+COMPILED = EXTENDING | {"batch_invariant": "INVARIANT"}  # so that they cost other calls nothing
 
 
 def variant(format: Format, mode: str, rows: int, options: frozenset[str] = frozenset()) -> Variant:
@@ -23,7 +24,7 @@ def variant(format: Format, mode: str, rows: int, options: frozenset[str] = froz
         "ROWS": rows,
         "SHARED_BYTES": SHARED_BYTES,
         **{name: int(option in options) for option, name in COMPILED.items()},
-        "PARAMETER": "Extended" if options & COMPILED.keys() else "Arguments",
+        "PARAMETER": "Extended" if options & EXTENDING.keys() else "Arguments",
         "FORMAT_FILE": f'"formats/{format.name}.cuh"',
         # Its description, which csrc/formats/common.cuh explains.
         "TOKEN_BYTES": format.token_bytes,
@@ -41,14 +42,31 @@ def variant(format: Format, mode: str, rows: int, options: frozenset[str] = froz
 class Grid(NamedTuple):
     """The terms are those of csrc/schedule.cuh."""
 
-    rows: int
     crew: int
     workers: int
     team: int
     each: int
 
 
-def plan(spec: Spec, requests: int, queries: int, sms: int) -> Grid:
+class Plan(NamedTuple):
+    rows: int
+    grid: Grid
+    narrow: Grid  # which the kernel takes instead if most requests of a packed q have too few rows for `grid`
+
+    @property
+    def blocks(self) -> int:
+        return max(self.grid.workers * self.grid.crew, self.narrow.workers * self.narrow.crew)
+
+
+def _grid(needed: int, requests: int, sms: int, invariant: bool) -> Grid:
+    """For requests whose rows fill `needed` blocks."""
+    passes = -(-needed // min(MAX_CREW, sms))
+    crew = -(-needed // passes)
+    workers = sms // crew
+    return Grid(crew, workers, 1 if invariant else workers // requests or 1, -(-requests // workers))
+
+
+def plan(spec: Spec, requests: int, queries: int, sms: int) -> Plan:
     invariant = "batch_invariant" in spec.options
     # A packed q is served as its average request would be. But a row's bits depend on the rows beside it in
     # a block, so batch invariance rules the average out.
@@ -56,9 +74,7 @@ def plan(spec: Spec, requests: int, queries: int, sms: int) -> Grid:
     for block_rows in ROWS:
         if block_rows >= rows:
             break
-    needed = -(-rows // block_rows)
-    passes = -(-needed // min(MAX_CREW, sms))
-    crew = -(-needed // passes)
-    workers = sms // crew
-    team = 1 if invariant else workers // requests or 1
-    return Grid(block_rows, crew, workers, team, -(-requests // workers))
+    needed, least = -(-rows // block_rows), -(-spec.heads // block_rows)
+    grid = _grid(needed, requests, sms, invariant)
+    narrow = grid if spec.q_len or least == needed else _grid(least, requests, sms, invariant)
+    return Plan(block_rows, grid, narrow)

@@ -28,7 +28,7 @@ struct OfSpec {
   int slots, pages;
   int last_page;  // whether `lengths` counts only the tokens of the last page
   int in_bulk;    // whether a whole tile is one run of bytes, and so are its scales
-  int rope_apart, causal, invariant;
+  int rope_apart, causal;
   Type q_type, out_type;
   int stretch;  // tokens, in whole tiles: see stretch.cuh
   Divisor heads, page_size;
@@ -46,11 +46,16 @@ struct OfRows {
 };
 
 // See Schedule.
+struct Grid {
+  int each;
+  Divisor team, teams, workers, crew;
+};
+
 struct OfGrid {
   int requests;  // under Sparse, each query is one
   int queries;   // in all requests
-  int each;
-  Divisor team, teams, workers, crew;
+  Grid grid;
+  Grid narrow;  // for a packed q, with the crew that a single query takes
 };
 
 // All that the shapes of a call decide, in parts that the host remakes only when they change.

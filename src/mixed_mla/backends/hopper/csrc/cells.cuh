@@ -49,7 +49,7 @@ DEVICE u16* place_of(const Arguments& args, const Split& split, u32 row, u32 sid
   u32 in_set;
   if constexpr (UPRIGHT) {
     in_set = quad / QUAD * (QUAD * CELL_COLUMNS) + quad % QUAD * 2;
-  } else if constexpr (Format::DECODES) {
+  } else if constexpr (!Format::COLUMNS_APART) {
     in_set = 2 * quad;
   } else {
     in_set = quad % 2 * MATRIX + quad / 2 * 2;  // quads have traded columns to make neighbours

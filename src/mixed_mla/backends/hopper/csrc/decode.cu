@@ -1,4 +1,5 @@
 // MLA decode in one launch: the consumers' loops, and the entry point. docs/kernels.md explains the design.
+#include "empties.cuh"
 #include "masks.cuh"
 #include "producer.cuh"
 #include "query.cuh"
@@ -59,6 +60,44 @@ DEVICE void score_swapped(const Arguments& args, const Split& split, int length,
   }
 }
 
+// The same order, for rows that share a `gain` from a raw product to a base-2 score, if they are `even`. Most tiles
+// are whole and fit the old shifts, so one instruction takes a product to the exponent of its weight.
+DEVICE void score_with_one_gain(const Arguments& args, const Split& split, int length, int seen, float gain, bool even,
+                                Sink sink, Turns& at, Shared& shared) {
+  Softmax softmax(shared);
+  softmax.start();
+  ROLLED for (int done = 0; done < length; done += TILE, at.next()) {
+    Handoff& handoff = shared.handoffs[at.turn.stage];
+    Tokens tokens;
+    Scores scores, shifted;
+
+    shared.tile_ring.wait_full(at.tile);
+    multiply(scores, tokens, shared, at.tile.stage, handoff, [&] {
+      if (done) shared.handoff_ring.publish(at.last);
+    });
+    shared.handoff_ring.wait_empty(at.turn);
+    wgmma_wait<0>();
+    pin(scores);
+
+    bool cut = seen < min(done + TILE, length);
+    bool raised = false;
+    if (!softmax.shift_product(shifted, scores, tokens, gain, even && done && !cut)) {
+      score(scores, tokens, shared);
+      if (cut) hide_drafts(scores, args, split, seen - done);
+      raised = softmax.settle(scores, tokens, done == 0, handoff);
+      UNROLL for (int i = 0; i < RESULTS; ++i) {
+        shifted[i] = scores[i] - softmax.shifts[row_of(i)];
+      }
+    }
+    softmax.weigh([&](int i) { return shifted[i]; }, tokens, raised && done, handoff);
+  }
+  Handoff& handoff = shared.handoffs[at.last.stage];
+  store_rows(handoff.shifts, softmax.shifts);
+  softmax.conclude(handoff);
+  sink.join(args, split, handoff);
+  shared.handoff_ring.publish(at.last);
+}
+
 // Most tiles are whole and fit the old shifts, so their weights are tried with no search for a maximum.
 DEVICE void score_upright(const Arguments& args, const Split& split, int length, int seen, float scale, Sink sink,
                           Turns& at, Shared& shared) {
@@ -87,13 +126,16 @@ DEVICE void score_tiles(const Arguments& args, float scale, Shared& shared) {
   ROLLED for (Stretch stretch;;) {
     shared.split_ring.wait_full(stretch.turn);
     const Split& split = shared.splits[stretch.turn.stage];
-    if (uniform(split.workers) == 0) break;
+    if (uniform(split.parts) == 0) break;
     Sink sink(args, split, in_warpgroup());
-    load_query(args, split, scale, shared);
-    int length = max(stretch.tokens(args.shapes, split), 1);
+    bool even = load_query(args, split, scale, shared);
+    int length = stretch.tokens(args.shapes, split);
     int seen = uniform(split.seen - stretch.from);
     if constexpr (UPRIGHT) {
       score_upright(args, split, length, seen, scale, sink, at, shared);
+    } else if constexpr (ONE_GAIN) {
+      float gain = scale * power_of_two(usual_exponent(args, scale));
+      score_with_one_gain(args, split, length, seen, gain, even, sink, at, shared);
     } else {
       score_swapped(args, split, length, seen, sink, at, shared);
     }
@@ -108,7 +150,7 @@ template <class Results> DEVICE void accumulate_tiles(const Arguments& args, flo
   ROLLED for (Stretch stretch;;) {
     shared.split_ring.wait_full(stretch.turn);
     const Split& split = shared.splits[stretch.turn.stage];
-    if (uniform(split.workers) == 0) break;
+    if (uniform(split.parts) == 0) break;
     Results out = {};
     ROLLED for (int left = stretch.tokens(args.shapes, split);; left -= TILE, turn.next()) {
       shared.handoff_ring.wait_full(turn);
@@ -128,8 +170,7 @@ template <class Results> DEVICE void accumulate_tiles(const Arguments& args, flo
 // What the consumers do while the producer finds the first split. The first warps have the requests to survey.
 DEVICE void prepare(const Arguments& args, Shared& shared) {
   constexpr int HERALD = 2 * WARP;  // the thread that tells the other blocks that this one has started
-  shared.init();
-  if (threadIdx.x == HERALD) increment_wrapping(started(args), gridDim.x - 1);
+  if (!INVARIANT && threadIdx.x == HERALD) increment_wrapping(started(args), gridDim.x - 1);
   shared.survey.take(args);
   sync(WHOLE_BLOCK, THREADS);
 }
@@ -150,8 +191,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
     produce(args, shared);
     leave();
   }
+  shared.init();
+  await_last_kernel();
   float unit = Format::unit(args.scales);
-  float q_unit = args.q_scale ? __ldg(args.q_scale) : 1;
+  float q_unit = args.q_scale ? *args.q_scale : 1;
   prepare(args, shared);
   pin(unit);  // nothing waited for these until now
   pin(q_unit);
@@ -166,5 +209,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
       accumulate_tiles<Output>(args, unit, shared);
     }
   }
-  if (role < MERGER_GROUPS) merge(args, shared);
+  if (!INVARIANT && role < MERGER_GROUPS) merge(args, shared);
+  if (role == MERGER_GROUPS && Survey::most(shared.survey.empties)) clear_empties(args);
 }

@@ -17,7 +17,7 @@ DEVICE void pack_cell(Cell& pairs, const Output& out, int own, int r, float fact
   UNROLL for (int m = 0; m < STRIPS; ++m) {
     const float* x = out[own][m] + r / 2 * MATRIX_RESULTS + r % 2;
     pairs[m] = pack(fp16, x[0] * factor, x[2] * factor);
-    if constexpr (!Format::DECODES) {
+    if constexpr (Format::COLUMNS_APART) {
       pairs[m] = permute(pairs[m], __shfl_xor_sync(ALL_LANES, pairs[m], QUAD), quad() % 2 ? HIGH_SWAPPED : LOW_SHORTS);
     } else if (is_tail(own, m)) {
       auto of_quad = [&](u32 from) { return __shfl_sync(ALL_LANES, pairs[m], from % QUADS * QUAD + in_quad()); };

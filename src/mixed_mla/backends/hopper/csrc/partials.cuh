@@ -31,17 +31,19 @@ DEVICE int partial_exponent(u32 bound) {
   return max(int(bound >> BF16_MANTISSA_BITS & LOW_BYTE) - EXPONENT_BIAS - FP16_TOP_EXPONENT, 1 - EXPONENT_BIAS);
 }
 
+// With INVARIANT, stretch.cuh joins the partials instead.
+DEVICE bool is_merged(const Split& split) { return !INVARIANT && split.parts > 1; }
+
 struct Partials {
   u32* counter;
-  Partial* all;  // OWN_PARTIALS for each worker, from the split's first on
+  Partial* all;  // OWN_PARTIALS for each worker, from the split's first on; or its pass's pieces
 
   DEVICE Partials(const Arguments& args, const Split& split) {
-    u32 first = args.shapes.crew.remainder(blockIdx.x) * args.shapes.workers.value + split.first_worker;
-    counter = args.scratch.counters + (1 + first) * COUNTER_STRIDE;
-    all = (Partial*)args.scratch.partials + OWN_PARTIALS * first;
+    counter = args.scratch.counters + (1 + split.leader) * COUNTER_STRIDE;
+    all = (Partial*)args.scratch.partials + (INVARIANT ? split.first_piece : OWN_PARTIALS * split.leader);
   }
   // The first worker starts the request, and the others continue it.
-  static DEVICE u32 index(u32 rank) { return max(OWN_PARTIALS * rank, 1u); }
+  static DEVICE u32 index(u32 rank) { return INVARIANT ? rank : max(OWN_PARTIALS * rank, 1u); }
   DEVICE Partial& of(u32 rank) const { return all[index(rank)]; }
 };
 
@@ -78,6 +80,6 @@ DEVICE void find_duties(const Arguments& args, Shared& shared) {
   sync(ALL_PRODUCERS, WARPGROUP);
   if (lane() > 0 || i >= OWN_PARTIALS) return;
   const Split& split = shared.unmerged[i];
-  if (split.workers) shared.duties[i] = meet(Partials(args, split).counter, split.workers, unstarted == 0);
+  if (split.parts) shared.duties[i] = meet(Partials(args, split).counter, split.parts, unstarted == 0);
   barrier_arrive(&shared.duties_found);
 }

@@ -1,6 +1,7 @@
 // The last warpgroup of a block. It follows the schedule, announces each split and copies its tiles into shared
 // memory, as far ahead as the rings allow.
 #pragma once
+#include "holes.cuh"
 #include "partials.cuh"
 #include "tiles.cuh"
 
@@ -22,7 +23,7 @@ DEVICE void announce(const Split& split, Shared& shared, SplitTurn turn) {
   shared.split_ring.wait_empty(turn);
   if (threadIdx.x == THREADS - 1) {
     shared.splits[turn.stage] = split;
-    if (split.workers > 1) shared.unmerged[split.rank == 0] = split;
+    if (is_merged(split)) shared.unmerged[split.rank == 0] = split;
     barrier_arrive(shared.split_ring.full + turn.stage);
   }
 }
@@ -30,23 +31,27 @@ DEVICE void announce(const Split& split, Shared& shared, SplitTurn turn) {
 // The first split is worked out while the consumers take the survey, and seldom has to be revised. Memory is idle
 // until then, so its first tile is asked for at once.
 DEVICE void produce(const Arguments& args, Shared& shared) {
-  Schedule schedule(args.shapes, args.shapes.team.value);
+  Schedule schedule(args.shapes);
   TileTurn tile;
   SplitTurn turn;
+  await_last_kernel();
   ROLLED for (u32 surveyed = false;; surveyed = true) {
     Work work = schedule.advance(args);
-    const Split& split = work.split;
+    Split& split = work.split;
     Finder finder(args, work.request, work.from, split.tokens);
+    Ending ending(args, work);
     prefetch_query(args, split);
     if (!uniform(surveyed)) {
       prefetch_tile(finder.source(args), finder);
       sync(WHOLE_BLOCK, THREADS);
+      let_next_kernel_start();
       if (uniform(schedule.revise(args, shared.survey))) continue;
     }
+    split.tokens = ending.trim(args, split.tokens);
     announce(split, shared, turn);
-    if (!split.workers) break;
+    if (!split.parts) break;
     turn.next();
-    ROLLED for (int left = max(split.tokens, 1); left > 0; left -= TILE, tile.next()) {
+    ROLLED for (int left = split.tokens; left > 0; left -= TILE, tile.next()) {
       u32 page, in_page;
       const Arguments& source = finder.source(args);
       u32 mark = finder.find(source.shapes, page, in_page);
@@ -59,11 +64,11 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
         mark = copy_tile(source, page, in_page, mark, shared, tile);
       }
       if (in_group() < GROUP_TOKENS) shared.marks[tile.stage][Finder::token()] = mark;
-      if (left <= TILE && split.workers > 1) blank_partial(args, split);
+      if (left <= TILE && is_merged(split)) blank_partial(args, split);
       arrive_after_copies(shared.tile_ring.full + tile.stage);
       shared.tile_ring.publish(tile);  // the marks
     }
   }
-  find_duties(args, shared);
+  if constexpr (!INVARIANT) find_duties(args, shared);
   wait_for_copies();
 }

@@ -70,9 +70,19 @@ DEVICE void widen_row(bool fnuz, u8* q, u32 row) {
   }
 }
 
-// To fp16, in the format's order. Returns a true value over a stored one.
-template <class F> DEVICE float convert_row(bool fp16, u8* q, u32 row) {
-  constexpr int LEAST_EXPONENT = -100;  // for a row of zeros
+constexpr int FARTHEST_EXPONENT = 100;  // of a true value over a stored one
+
+// Where all tokens have one scale, rows share this exponent unless they would overflow fp16. What they lose to
+// underflow moves no score by more than 2^-14.
+DEVICE int usual_exponent(const Arguments& args, float scale) {
+  constexpr int GAIN_EXPONENT = -8;
+  if (args.shapes.q_type == FP16) return 0;
+  int own = int((__float_as_uint(scale) & MAGNITUDE_BITS) >> MANTISSA_BITS) - EXPONENT_BIAS;
+  return min(max(GAIN_EXPONENT - own, -FARTHEST_EXPONENT), FARTHEST_EXPONENT);
+}
+
+// To fp16, in the format's order. Returns the exponent of a true value over a stored one.
+template <class F> DEVICE int convert_row(bool fp16, int least, u8* q, u32 row) {
   u32 part = afresh(threadIdx.x) % PARTS;
   u32 pairs[PANELS][PART_PAIRS];
   UNROLL for (int panel = 0; panel < PANELS; ++panel) {
@@ -90,7 +100,7 @@ template <class F> DEVICE float convert_row(bool fp16, u8* q, u32 row) {
     UNROLL for (int step = 1; step < PARTS; step *= 2) {
       top = max(top, __shfl_xor_sync(ALL_LANES, top, step));
     }
-    exponent = max(int(top >> BF16_MANTISSA_BITS) - EXPONENT_BIAS - FP16_TOP_EXPONENT, LEAST_EXPONENT);
+    exponent = max(int(top >> BF16_MANTISSA_BITS) - EXPONENT_BIAS - FP16_TOP_EXPONENT, least);
     float gain = power_of_two(-exponent);
     UNROLL for (int i = 0; i < PANELS * PART_PAIRS; ++i) {
       u32& pair = pairs[i / PART_PAIRS][i % PART_PAIRS];
@@ -104,11 +114,12 @@ template <class F> DEVICE float convert_row(bool fp16, u8* q, u32 row) {
     *word_at(q, row, place.panel, place.chunk, place.word) = pairs[panel][0];
     *word_at(q, row, place.panel, place.chunk + !place.together, place.word + place.together) = pairs[panel][1];
   }
-  return power_of_two(exponent);
+  return exponent;
 }
 
+// With ONE_GAIN, returns whether all rows have the usual exponent.
 template <class F = Format>
-DEVICE void load_query(const Arguments& args, const Split& split, float scale, Shared& shared) {
+DEVICE bool load_query(const Arguments& args, const Split& split, float scale, Shared& shared) {
   u32 first = afresh(threadIdx.x) / PARTS - FIRST_SCORER * WARPGROUP / PARTS;
   copy_rows(args, split, shared.q, first);
   wait_for_copies();
@@ -118,13 +129,18 @@ DEVICE void load_query(const Arguments& args, const Split& split, float scale, S
       widen_row(args.shapes.q_type == E4M3_FNUZ, shared.q, row);
     }
   }
+  int least = ONE_GAIN ? usual_exponent(args, scale) : -FARTHEST_EXPONENT;
+  bool unusual = false;
   if constexpr (!UPRIGHT) {
     ROLLED for (u32 row = first; row < ROWS; row += ROWS_AT_ONCE) {
-      float gain = 1;
-      if constexpr (F::DECODES) gain = convert_row<F>(args.shapes.q_type == FP16, shared.q, row);
-      if (lane() % PARTS == 0) shared.gains[row] = gain * scale;
+      int exponent = 0;
+      if constexpr (F::DECODES) exponent = convert_row<F>(args.shapes.q_type == FP16, least, shared.q, row);
+      if (lane() % PARTS == 0) shared.gains[row] = power_of_two(exponent) * scale;
+      unusual |= exponent != least;
     }
   }
   async_fence();
+  if constexpr (ONE_GAIN) return !sync_any(ALL_SCORERS, SCORERS * WARPGROUP, unusual);
   sync(ALL_SCORERS, SCORERS * WARPGROUP);
+  return false;
 }

@@ -65,19 +65,25 @@ struct Request {
     return given < 0 ? -1 : room - page + given;
   }
 
-  // All lanes have read the same one.
-  DEVICE void share() {
-    first_query = uniform(first_query);
-    q_len = uniform(q_len);
-    first = uniform(first);
-    if constexpr (EXTRA) near = uniform(near);
-    length = uniform(bad ? -1 : length);
+  // Every lane gets that lane's.
+  DEVICE void take_from(u32 owner) {
+    auto take = [&](int& x) { x = __shfl_sync(ALL_LANES, x, owner); };
+    take(entry);
+    if constexpr (MODE == SLOTS) take(list);
+    take(first_query);
+    take(q_len);
+    take(first);
+    if constexpr (EXTRA) take(near);
+    length = bad ? -1 : length;
+    take(length);
     bad = length < 0;
     length = bad ? 1 : length;
   }
-  DEVICE u32 tiles() const { return (max(length, 1) + TILE - 1u) / TILE; }
+  DEVICE u32 tiles() const { return (length + TILE - 1u) / TILE; }
   DEVICE u32 rows(const Shapes& shapes) const { return q_len * shapes.heads.value; }
-  DEVICE u32 passes(const Shapes& shapes) const {
-    return shapes.crew.quotient((rows(shapes) + ROWS - 1) / ROWS + shapes.crew.value - 1);
+  // A request with no tokens takes no pass: see empties.cuh.
+  DEVICE u32 passed_rows(const Shapes& shapes) const { return length ? rows(shapes) : 0; }
+  DEVICE u32 passes(const Shapes& shapes, const Grid& grid) const {
+    return grid.crew.quotient((passed_rows(shapes) + ROWS - 1) / ROWS + grid.crew.value - 1);
   }
 };

@@ -21,6 +21,9 @@ constexpr int FIRST_ACCUMULATOR = SCORERS > 1 ? SCORERS : 0;
 constexpr int MERGER_GROUPS = 2;
 constexpr int PRODUCER = CONSUMER_GROUPS;
 
+// Every tile waits for a lone scorer. Where tokens share a scale, it takes a shorter way: see score_with_one_gain.
+constexpr bool ONE_GAIN = MOST_ROWS && ONE_SCALE;
+
 enum Barrier { WHOLE_BLOCK, ALL_SCORERS, ALL_PRODUCERS, ALL_ACCUMULATORS, ONE_SCORER };  // the last plus its number
 
 DEVICE u32 warpgroup() { return uniform(threadIdx.x / WARPGROUP); }
@@ -48,10 +51,13 @@ struct Registers {
 constexpr Registers registers_for(int rows) {
   if (rows == 16) return {128, 128, 128};
   if (rows == 32) return {72, 128, 184};
+  // With fewer, these accumulators spill or their wgmmas are made serial.
+  if (ONE_GAIN || ELEMENT_BITS == 6) return {40, 120, 176};
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1300
-  // With 168, these compilers make MXFP4's wgmmas serial.
+  // So do MXFP4's, with these compilers.
   if (ELEMENT_BITS == 4 && LATENT == WIDEST_LATENT) return {40, 120, 176};
 #endif
+  if (SCALE_BYTES >= 2 * CHUNK_BYTES) return {40, 136, 168};  // the scorer keeps a quarter of each token's
   return {56, 120, 168};
 }
 constexpr Registers REGISTERS = registers_for(ROWS);

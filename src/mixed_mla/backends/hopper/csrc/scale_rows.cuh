@@ -7,7 +7,7 @@
 #include "arguments.cuh"
 #include "roles.cuh"
 
-constexpr int SCALE_ROW_BYTES = SCALE_BYTES > CHUNK_BYTES ? 48 : 32;  // as in arguments.py
+constexpr int SCALE_ROW_BYTES = (SCALE_BYTES + 2 * CHUNK_BYTES - 1) / CHUNK_BYTES * CHUNK_BYTES;  // as in arguments.py
 constexpr int SCALE_OFFSETS = 4096;
 static_assert(!SCALES_APART || CHUNK_BYTES - 1 + SCALE_BYTES <= SCALE_ROW_BYTES,
               "a row holds a token's scales at any offset in a chunk");
@@ -28,19 +28,16 @@ DEVICE void copy_scale_chunk(const Arguments& args, u8* to, const u8* from, u32 
   }
 }
 
-// A token's scales start anywhere in a chunk. Twins copy a chunk of them each. Returns that start.
+// A token's scales start anywhere in a chunk. Twins take their chunks in turn. Returns that start.
 DEVICE u32 copy_scales(const Arguments& args, const u8* row, bool real, u8* to) {
-  constexpr int MOST_BYTES = CHUNK_BYTES + 2;
-  static_assert(SCALE_BYTES <= MOST_BYTES, "one byte at most reaches a third chunk");
+  constexpr int CHUNKS = (CHUNK_BYTES - 1 + SCALE_BYTES + CHUNK_BYTES - 1) / CHUNK_BYTES;  // that they can touch
   u32 start = real ? u64(row) % CHUNK_BYTES : 0;
-  u32 chunk = in_group() / GROUP_TOKENS;
   row -= u64(row) % CHUNK_BYTES;
-  u32 left = start + SCALE_BYTES - CHUNK_BYTES * chunk;
-  bool reached = SCALE_BYTES >= CHUNK_BYTES || int(left) > 0;
-  copy_scale_chunk(args, to + CHUNK_BYTES * chunk, row + CHUNK_BYTES * chunk,
-                   real && reached ? min(left, u32(CHUNK_BYTES)) : 0);
-  if (SCALE_BYTES == MOST_BYTES && start == CHUNK_BYTES - 1 && chunk == 1) {
-    copy_scale_chunk(args, to + 2 * CHUNK_BYTES, row + 2 * CHUNK_BYTES, 1);
+  UNROLL for (int first = 0; first < CHUNKS; first += TWINS) {
+    u32 chunk = first + in_group() / GROUP_TOKENS;
+    int left = start + SCALE_BYTES - CHUNK_BYTES * chunk;
+    if (CHUNK_BYTES * (first + 1) < SCALE_BYTES || left > 0)
+      copy_scale_chunk(args, to + CHUNK_BYTES * chunk, row + CHUNK_BYTES * chunk, real ? min(left, CHUNK_BYTES) : 0);
   }
   return start;
 }

@@ -55,7 +55,7 @@ template <int STAGES> struct SharedWith {
   u32 marks[STAGES][TILE];
   // Each thread's, from scorer to scorer.
   float4 sums[UPRIGHT ? 1 : OWN_ROWS / SUMMED_ROWS][UPRIGHT ? 1 : WARPGROUP];
-  float gains[ROWS];  // from a raw product to a base-2 score
+  float gains[UPRIGHT ? 1 : ROWS];  // from a raw product to a base-2 score
   Split splits[SPLITS];
   Split unmerged[OWN_PARTIALS];
   Duty duties[OWN_PARTIALS];
@@ -70,8 +70,8 @@ template <int STAGES> struct SharedWith {
     auto leads = [](int from_the_end) { return threadIdx.x == CONSUMERS - from_the_end * WARP; };
     if (leads(1)) {
       split_ring.init(1, CONSUMER_WARPS);
-      unmerged[1].workers = 0;
-      unmerged[0].workers = 0;
+      unmerged[1].parts = 0;
+      unmerged[0].parts = 0;
     }
     if (leads(2)) tile_ring.init(TILE_WRITERS, TILE_READERS);
     if (leads(3)) handoff_ring.init(WARPS, ACCUMULATOR_WARPS);

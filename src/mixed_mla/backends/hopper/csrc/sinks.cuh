@@ -29,7 +29,7 @@ struct Sink {
 
   // Where one stretch is the whole request: by thread i of the scorer, for row i, once the sums are in the handoff.
   DEVICE void join(const Arguments& args, const Split& split, Handoff& handoff) const {
-    if (!SINKS || uniform(split.workers > 1 || split.tokens > args.shapes.stretch)) return;
+    if (!SINKS || uniform(split.parts > 1 || split.tokens > split.stretch(args.shapes))) return;
     sync(ONE_SCORER + scorer(), WARPGROUP);
     u32 row = in_warpgroup();
     if (row >= split.rows) return;

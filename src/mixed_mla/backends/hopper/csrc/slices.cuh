@@ -155,7 +155,7 @@ DEVICE void merge_slice(const Arguments& args, const Split& split, const Slice& 
 DEVICE void merge(const Arguments& args, Shared& shared) {
   ROLLED for (int i = 0; i < OWN_PARTIALS; ++i) {
     const Split& split = shared.unmerged[i];
-    u32 workers = uniform(split.workers);
+    u32 workers = uniform(split.parts);
     if (!workers) continue;
     barrier_wait(&shared.duties_found, 0);
     int duty = uniform(shared.duties[i]);

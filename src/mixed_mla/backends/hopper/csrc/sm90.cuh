@@ -21,6 +21,14 @@ DEVICE u32 times_fp16(u32 pair, u32 factors) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
   return pair;
 }
+DEVICE u32 fma_fp16(u32 pair, u32 factors, u32 terms) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(terms));
+  return pair;
+}
+DEVICE u32 choose_bits(u32 mask, u32 within, u32 without) {  // in one instruction, even with two constants
+  asm("lop3.b32 %0, %0, %1, %2, 0xE2;" : "+r"(within) : "r"(mask), "r"(without));
+  return within;
+}
 DEVICE u32 times_bf16(u32 pair, u32 factors) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
   return pair;

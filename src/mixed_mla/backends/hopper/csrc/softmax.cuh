@@ -78,16 +78,31 @@ struct Softmax {
     }
   }
 
-  // Hands the tile's probabilities over, and adds its weights to the sums.
-  DEVICE void update(const Scores& scores, const Tokens& tokens, bool first, Handoff& handoff) {
+  // Makes the shifts fit the tile. Returns whether they had to rise.
+  DEVICE bool settle(const Scores& scores, const Tokens& tokens, bool first, Handoff& handoff) {
     bool raised = first || outgrown(scores, tokens);
     if (raised) raise(scores, tokens, handoff);
-    store_rows(handoff.shifts, shifts);
-    if (in_warpgroup() == 0) handoff.decayed = raised && !first;
+    return raised;
+  }
+
+  // Shifts a raw product. Returns whether that was right: the tile is `plain`, has no marks and fits the shifts.
+  DEVICE bool shift_product(Scores& shifted, const Scores& s, const Tokens& tokens, float gain, bool plain) const {
+    int tops[2] = {};  // positive floats compare as their bits do, and three integers take one instruction
+    UNROLL for (int i = 0; i < RESULTS; ++i) {
+      shifted[i] = fmaf(s[i], gain, -shifts[row_of(i)]);
+      tops[half_of(i)] = max(tops[half_of(i)], int(__float_as_uint(shifted[i])));
+    }
+    bool unfit = max(tops[0], tops[1]) > int(__float_as_uint(P_LIMIT));
+    return !sync_any(ONE_SCORER + scorer(), WARPGROUP, unfit || tokens.marks[0] || tokens.marks[1] || !plain);
+  }
+
+  // Hands the tile's probabilities over, and adds its weights to the sums. `shifted(i)` is score i less its shift.
+  template <class Shifted> DEVICE void weigh(Shifted shifted, const Tokens& tokens, bool decayed, Handoff& handoff) {
+    if (in_warpgroup() == 0) handoff.decayed = decayed;
     UNROLL for (int i = 0; i < RESULTS; i += FRAGMENT_RESULTS) {
       float p[FRAGMENT_RESULTS], w[FRAGMENT_RESULTS];
       UNROLL for (int j = 0; j < FRAGMENT_RESULTS; ++j) {
-        w[j] = exp2_fast(scores[i + j] - shifts[row_of(i + j)]);
+        w[j] = exp2_fast(shifted(i + j));
         p[j] = BLOCK ? w[j] * tokens.largest(half_of(j)) : w[j];
       }
       int four = i / FRAGMENT_RESULTS;
@@ -108,6 +123,13 @@ struct Softmax {
         handoff.ratios[QUAD * i + in_quad()][token(half)] = tokens.ratios[i] >> SHORT_BITS * half;
       }
     }
+  }
+
+  // Settles and weighs base-2 scores.
+  DEVICE void update(const Scores& scores, const Tokens& tokens, bool first, Handoff& handoff) {
+    bool raised = settle(scores, tokens, first, handoff);
+    store_rows(handoff.shifts, shifts);
+    weigh([&](int i) { return scores[i] - shifts[row_of(i)]; }, tokens, raised && !first, handoff);
     async_fence();
   }
 

@@ -11,10 +11,10 @@ struct Stretch {
   int from = 0;  // the split's tokens before this stretch
 
   DEVICE int tokens(const Shapes& shapes, const Split& split) const {
-    return uniform(min(split.tokens - from, shapes.stretch));
+    return uniform(min(split.tokens - from, split.stretch(shapes)));
   }
   DEVICE bool last(const Shapes& shapes, const Split& split) const {
-    return uniform(split.tokens - from <= shapes.stretch);
+    return uniform(split.tokens - from <= split.stretch(shapes));
   }
   DEVICE void next(const Shapes& shapes, const Split& split, Shared& shared) {
     if (last(shapes, split)) {
@@ -22,7 +22,7 @@ struct Stretch {
       turn.next();
       from = 0;
     } else {
-      from += shapes.stretch;
+      from += split.stretch(shapes);
     }
   }
 };
@@ -40,7 +40,7 @@ static_assert(sizeof(Carry) <= sizeof(Partial) + ROWS * (WORD_BYTES * LATENT + R
               "scratch.py allots this much");
 
 DEVICE Carry& carry_of(const Arguments& args) {
-  return ((Carry*)((Partial*)args.scratch.partials + OWN_PARTIALS * gridDim.x))[blockIdx.x];
+  return ((Carry*)((Partial*)args.scratch.partials + (INVARIANT ? POOLED : OWN_PARTIALS) * gridDim.x))[blockIdx.x];
 }
 
 // A cell of the whole split, `x` over `sum`, goes to the output or to the worker's partial.
@@ -50,7 +50,7 @@ DEVICE void finish_cell(const Arguments& args, const Split& split, u32 cell, con
   float factor = sum == 0 ? 0 : 1 / sum;
   float lse = shift + __log2f(sum);
   Cell pairs;
-  if (uniform(split.workers) == 1) {
+  if (INVARIANT || uniform(split.parts) == 1) {
     Sink sink(args, split, row);
     if (SINKS && sum != 0) factor = 1 / sink.added_to(sum, shift);
     UNROLL for (int m = 0; m < CELL_PAIRS; ++m) {
@@ -79,30 +79,87 @@ DEVICE void finish_cell(const Arguments& args, const Split& split, u32 cell, con
   }
 }
 
-// Adds the newest stretch to the earlier ones. It is a real call, which puts its code last: inline, it would push
-// code that every launch runs past the first 64 KB, and cost a short call a microsecond. The compiler must
-// see that a warp stays together in it, or it makes slower code of the caller.
+// A cell of the stretches so far, as in Carry.
+struct Joined {
+  float top = NO_SHIFT;
+  float total = 0;
+  float x[CELL_COLUMNS] = {};
+
+  Joined() = default;
+  DEVICE Joined(const Carry& carry, u32 cell)
+      : top(carry.totals[cell / SET_CELLS].x), total(carry.totals[cell / SET_CELLS].y) {
+    UNROLL for (int i = 0; i < CELL_COLUMNS; ++i) {
+      x[i] = carry.sums[cell][i];
+    }
+  }
+
+  DEVICE void store(Carry& carry, u32 cell) const {
+    if (cell % SET_CELLS == 0) carry.totals[cell / SET_CELLS] = {top, total};
+    UNROLL for (int i = 0; i < CELL_COLUMNS; ++i) {
+      carry.sums[cell][i] = x[i];
+    }
+  }
+
+  DEVICE void add(float2 weight, const StoredCell& cell) {
+    float old = top;
+    top = fmaxf(old, weight.x);
+    float decay = exp2_fast(old - top);
+    float share = exp2_fast(weight.x - top);
+    total = fmaf(total, decay, share);
+    UNROLL for (int i = 0; i < CELL_COLUMNS; ++i) {
+      x[i] = fmaf(unpack(true, pair_of(cell, i / 2), i % 2), share * weight.y, x[i] * decay);
+    }
+  }
+
+  DEVICE void add(const Partial* partials, u32 count, u32 cell) {
+    constexpr int AT_ONCE = INVARIANT ? 8 : 1;
+    ROLLED for (int left = count; left > 0; left -= AT_ONCE, partials += AT_ONCE) {
+      float2 weights[AT_ONCE] = {};
+      StoredCell cells[AT_ONCE] = {};
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+        if (i >= left) continue;
+        weights[i] = load_relaxed(partials[i].weights[cell / SET_CELLS % ROW_SETS] + cell / ROW_CELLS);
+        cells[i] = load_relaxed(partials[i].cells + cell);
+      }
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+        if (i < left) add(weights[i], cells[i]);
+      }
+    }
+  }
+};
+
+// Whether the piece that the accumulators have stored was the last of its pass to be.
+DEVICE bool completes_pass(const Arguments& args, const Split& split) {
+  u32* counter = Partials(args, split).counter;
+  bool last = threadIdx.x == FIRST_ACCUMULATOR * WARPGROUP && add_synchronizing(counter, 1) + 1 == split.parts;
+  if (last) clear(counter);
+  __syncwarp();
+  return uniform(sync_any(ALL_ACCUMULATORS, CARRIERS, last));
+}
+
+// Adds the newest stretch to the earlier ones; or, where workers share a pass's pieces, joins all once they are there.
+// It is a real call, which puts its code last: inline, it would push code that every launch runs past the first 64 KB,
+// and cost a short call a microsecond. The compiler must see that a warp stays together in it, or it makes slower code
+// of the caller.
 __device__ __noinline__ void join_stretch(const Arguments& args, const Split& split, bool first, bool last) {
   Carry& carry = carry_of(args);
+  u32 count = INVARIANT ? uniform(split.parts) : 1;
   sync(ALL_ACCUMULATORS, CARRIERS);  // the newest is whole
+  if (count > 1) {
+    if (!completes_pass(args, split)) return;
+    first = true;
+    last = true;
+  }
   ROLLED for (u32 base = 0; base < ROWS * ROW_CELLS; base += CARRIERS) {
     u32 cell = base + threadIdx.x - FIRST_ACCUMULATOR * WARPGROUP;
-    float2 weight = load_relaxed(carry.newest.weights[cell / SET_CELLS % ROW_SETS] + cell / ROW_CELLS);
-    float2 old = first ? float2{NO_SHIFT, 0} : carry.totals[cell / SET_CELLS];
-    StoredCell newest = load_relaxed(carry.newest.cells + cell);
-    float top = fmaxf(old.x, weight.x);
-    float decay = exp2_fast(old.x - top);
-    float share = exp2_fast(weight.x - top);
-    float total = fmaf(old.y, decay, share);
-    float x[CELL_COLUMNS];
-    float* sums = carry.sums[cell];
-    UNROLL for (int i = 0; i < CELL_COLUMNS; ++i) {
-      x[i] = fmaf(unpack(true, pair_of(newest, i / 2), i % 2), share * weight.y, first ? 0 : sums[i] * decay);
-      sums[i] = x[i];
-    }
+    Joined joined = first ? Joined() : Joined(carry, cell);
+    joined.add(count > 1 ? Partials(args, split).all : &carry.newest, count, cell);
     __syncwarp();  // all have read the totals
-    if (cell % SET_CELLS == 0) carry.totals[cell / SET_CELLS] = {top, total};
-    if (uniform(last)) finish_cell(args, split, cell, x, total, top);
+    if (uniform(last)) {
+      finish_cell(args, split, cell, joined.x, joined.total, joined.top);
+    } else {
+      joined.store(carry, cell);
+    }
   }
   sync(ALL_ACCUMULATORS, CARRIERS);  // the newest may be replaced
 }
@@ -110,10 +167,12 @@ __device__ __noinline__ void join_stretch(const Arguments& args, const Split& sp
 // The end of a stretch: the output if the request is this worker's alone, and a partial if not.
 template <class Results> DEVICE void finish(const Arguments& args, const Split& split, const Stretch& stretch,
                                             const Results& out, float unit, const Handoff& handoff) {
-  bool joined = uniform(split.tokens) > args.shapes.stretch;
-  if (joined || uniform(split.workers) > 1) {
-    store_partial(joined ? carry_of(args).newest : Partials(args, split).of(split.rank), out, unit, handoff);
-    if (joined) join_stretch(args, split, stretch.from == 0, stretch.last(args.shapes, split));
+  bool whole = uniform(split.parts) == 1;
+  bool carried = uniform(split.tokens > split.stretch(args.shapes)) && (whole || !INVARIANT);
+  if (carried || !whole) {
+    u32 rank = split.rank + (INVARIANT ? stretch.from / split.piece : 0);
+    store_partial(carried ? carry_of(args).newest : Partials(args, split).of(rank), out, unit, handoff);
+    if (carried || INVARIANT) join_stretch(args, split, stretch.from == 0, stretch.last(args.shapes, split));
     return;
   }
   store_output(args, split, out, unit, handoff);

@@ -105,6 +105,27 @@ template <class F> DEVICE void accumulate_bytes(Output& out, const u8* bytes, co
   }
 }
 
+// Where the format makes the operands. The products go by strips, in its order, then steps, then sides.
+template <class F> DEVICE void accumulate_strips(Output& out, const u8* tile, const Handoff& handoff) {
+  constexpr int AT_ONCE = MOST_ROWS ? 1 : 2;
+  typename F::template Strips<OWN_SIDES> strips(tile, handoff.ratios, side(0));
+  UNROLL for (int first = 0; first < OWN_SIDES * TILE_STEPS * STRIPS; first += AT_ONCE) {
+    Fragment a[AT_ONCE];
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+      strips.decode(first + i, a[i]);
+    }
+    pin(a);
+    wgmma_begin();
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+      int step = (first + i) / STRIPS;
+      wgmma<true>(out[step / TILE_STEPS][strips.strip(first + i)], a[i], probabilities(handoff, step % TILE_STEPS),
+                  true);
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
+  }
+}
+
 DEVICE void decay_row(Output& out, int r, float decay) {
   UNROLL for (int m = 0; m < STRIPS * OWN_SIDES; ++m) {
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -121,7 +142,10 @@ template <class F = Format> DEVICE void accumulate(Output& out, Shared& shared, 
     }
   }
   pin(out);
-  if constexpr (F::DECODES) {
+  if constexpr (ONE_GAIN) async_fence();  // for the probabilities: the scorer has no time to spare
+  if constexpr (F::HAS_STRIPS) {
+    accumulate_strips<F>(out, tile, handoff);
+  } else if constexpr (F::DECODES) {
     accumulate_bytes<F>(out, F::WIDENS ? handoff.widened : tile, handoff);
   } else {
     accumulate_panels(out, tile, handoff);

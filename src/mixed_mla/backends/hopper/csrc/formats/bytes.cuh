@@ -3,7 +3,7 @@
 #include "formats/packed.cuh"
 
 // F is the format. Its keys(word, first, second) makes two pairs of four neighbouring values of a token.
-template <class F> struct Bytes : Packed {
+template <class F> struct Bytes : Shuffled {
   static_assert(ELEMENT_BITS == BYTE_BITS);
 
   static constexpr int LOAD_CHUNKS = 2;  // of each of a warp's tokens, in one load_matrices
@@ -24,12 +24,6 @@ template <class F> struct Bytes : Packed {
   static DEVICE void keys(u32 word, u32& first, u32& second) { e4m3_to_fp16(word, first, second); }
   static DEVICE void values(u32 word, u32& even, u32& odd) { e4m3_to_fp16(permute(word, 0, 0x3120), even, odd); }
   static DEVICE float unit(const u8* scales) { return ONE_SCALE ? F::UNIT * Common::unit(scales) : 1; }
-
-  // Tokens of one skew shuffle their chunks, which puts the same chunk of 8 neighbouring tokens in different banks.
-  // `first` is a multiple of SKEW_STEP.
-  static DEVICE u32 offset(u32 token, u32 first, u32 low) {
-    return Packed::offset(token, first, low ^ token / (LINE_CHUNKS / SKEW_STEP) % SKEW_STEP);
-  }
 
   // Rotary values that are shorts go to the tensor cores in their own order.
   static DEVICE Place query_place(u32 panel, u32 part) {

@@ -37,9 +37,13 @@ struct Common {
   static constexpr int RATIOS = 0;
   // The first product is in units of each token's largest scale.
   static constexpr bool RELATIVE_SCORES = false;
+  // A thread's two columns of a strip are a MATRIX apart, and not neighbours.
+  static constexpr bool COLUMNS_APART = true;
+  // The format makes the second product's operands itself, and not from a byte for each value.
+  static constexpr bool HAS_STRIPS = false;
   // The rotary values stay bf16 among fp16 operands.
   static constexpr bool ROTARY_IN_BF16 = false;
 
   // A cached value over its decoded one, but for block scales.
-  static DEVICE float unit(const u8* scales) { return ONE_SCALE ? __ldg((const float*)scales) : 1; }
+  static DEVICE float unit(const u8* scales) { return ONE_SCALE ? *(const float*)scales : 1; }
 };

@@ -8,6 +8,7 @@
 //   values(word, even, odd)
 //       makes a pair for each column, of a word of those bytes: two columns of two tokens
 // With RATIOS it has block_of(side, strip), which says whose ratios the warp's columns take. With a TAIL, read_tail().
+// One that HAS_STRIPS has a struct `Strips` in place of those last ones: see accumulate_strips.
 #pragma once
 #include "formats/common.cuh"
 
@@ -18,6 +19,7 @@ constexpr int ROUND = 4;  // steps that are decoded together
 struct Packed : Common {
   static constexpr bool DECODES = true;
   static constexpr bool IN_FP16 = true;
+  static constexpr bool COLUMNS_APART = false;
   static constexpr int LAST_ROUND = (STEPS - 1) / ROUND * ROUND;  // its first step
 
   static constexpr int SKEW_STEP = CHUNKS % LINE_CHUNKS ? CHUNKS & -CHUNKS : LINE_CHUNKS;  // divides every skew
@@ -25,6 +27,14 @@ struct Packed : Common {
 
   static DEVICE u32 offset(u32 token, u32 first, u32 low) { return (token * CHUNKS + first + low) * CHUNK_BYTES; }
   static DEVICE u32 skew(u32 token) { return token * CHUNKS % LINE_CHUNKS; }
+};
+
+// Tokens of one skew shuffle their chunks, which puts the same chunk of 8 neighbouring tokens in different banks.
+struct Shuffled : Packed {
+  // `first` is a multiple of SKEW_STEP.
+  static DEVICE u32 offset(u32 token, u32 first, u32 low) {
+    return Packed::offset(token, first, low ^ token / (LINE_CHUNKS / SKEW_STEP) % SKEW_STEP);
+  }
 };
 
 // A panel of a query's row has parts of two pairs each. This is where the first pair of a part goes. The second is a
