@@ -15,7 +15,7 @@ from .cache import KVCache, allocate, pool_of
 from .data.facts import MAX_COUNT, either
 from .layouts import Layout
 from .runtime import eager
-from .runtime.checks import FLOATS, Values, checked_extra, checked_scale, unpair
+from .runtime.checks import FLOATS, New, Values, checked_extra, checked_new, checked_scale, unpair
 from .runtime.ops import compiled, flat_cache, flatten
 
 
@@ -35,6 +35,7 @@ def decode(
     lse_without_sinks: bool = ...,
     mask: Tensor | None = ...,
     extra: Extra | None = ...,
+    new: New | None = ...,
     batch_invariant: bool = ...,
     backend: str | None = ...,
 ) -> Tensor: ...
@@ -54,6 +55,7 @@ def decode(
     lse_without_sinks: bool = ...,
     mask: Tensor | None = ...,
     extra: Extra | None = ...,
+    new: New | None = ...,
     batch_invariant: bool = ...,
     backend: str | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
@@ -73,6 +75,7 @@ def decode(
     lse_without_sinks: bool = ...,
     mask: Tensor | None = ...,
     extra: Extra | None = ...,
+    new: New | None = ...,
     batch_invariant: bool = ...,
     backend: str | None = ...,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
@@ -91,6 +94,7 @@ def decode(
     lse_without_sinks: bool = False,
     mask: Tensor | None = None,
     extra: Extra | None = None,
+    new: New | None = None,
     batch_invariant: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -120,6 +124,8 @@ def decode(
             sees. It sees all before them.
         extra: a second `(cache, layout)` of the same widths, in any format. Its tokens join the softmax, and
             every query sees them.
+        new: `(kv, slots)`, to `append` to `cache` first. The bits are those of the two calls, and the checks
+            of both come before either. `layout` must already count the new tokens.
         batch_invariant: give a request the same bits whatever else is in the batch.
         backend: by default, the fastest that accepts the call; see `explain`.
     """
@@ -149,7 +155,10 @@ def decode(
         out,
     )
     if not is_compiling():
-        eager.decode(call)
+        eager.decode(call, None if new is None else checked_new(new))
+    elif new is not None:
+        result, call.lse = compiled.decode_new(out, *checked_new(new), *flatten(call, writes=True))
+        call.out = result if out is None else out
     elif out is None:
         call.out, call.lse = compiled.decode(*flatten(call))
     else:

@@ -11,7 +11,7 @@ from .backends.contract import Spec
 from .cache import KVCache
 from .data.facts import INDEX_DTYPES, Facts
 from .layouts import Layout, Sparse
-from .runtime.checks import Values
+from .runtime.checks import New, Values
 from .runtime.inspection import examine
 
 __all__ = ["decode"]
@@ -67,7 +67,7 @@ def _check_positions(
 
 
 def _attend_causally(
-    q: Values, cache: KVCache, layout: Layout, seen: Tensor, options: dict[str, Any]
+    q: Values, cache: KVCache, layout: Layout, seen: Tensor, new: New | None, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     """Query `i` sees `seen[:, i]` of the shard's tokens. What all see is read once; the rest, by slot."""
     page_size, (indptr, indices, _) = cache._pool.page_size, layout.tensors
@@ -77,7 +77,10 @@ def _attend_causally(
     rest = Sparse(
         _slots(layout, page_size, positions)[:, None].where(positions[:, None] < seen[..., None], -1)
     )
-    parts = [api.decode(q, cache, part, causal=False, return_lse=True, **options) for part in (common, rest)]
+    parts = [
+        api.decode(q, cache, part, causal=False, return_lse=True, new=own, **options)
+        for part, own in ((common, new), (rest, None))
+    ]
     return api.merge([out for out, _ in parts], [lse for _, lse in parts], backend=options["backend"])
 
 
@@ -95,6 +98,7 @@ def decode(
     return_lse: bool = False,
     q_indptr: Tensor | None = None,
     q_scale: Tensor | None = None,
+    new: New | None = None,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`mixed_mla.decode` over the shards of all ranks. Every rank gives the same q, and gets the same result.
@@ -107,9 +111,10 @@ def decode(
         starts: `[batch]`, the position of this shard's first token, where a shard is one run of tokens.
         interleave: or else, tokens are dealt to the ranks in turn, so many at a time.
         group: by default, the whole world.
+        new: tokens to append to this rank's shard first. Those that belong to other ranks have slot -1.
     """
     options: dict[str, Any] = {"softmax_scale": softmax_scale, "q_indptr": q_indptr, "q_scale": q_scale}
-    spec, _ = examine(q, cache, layout, causal=causal, return_lse=return_lse, **options)
+    spec, _ = examine(q, cache, layout, causal=causal, return_lse=return_lse, new=new, **options)
     _check_positions(spec, layout._addressing.batch, total_lengths, starts, interleave)
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
@@ -117,7 +122,7 @@ def decode(
     options["backend"] = backend
 
     if total_lengths is None or not spec.masks or spec.q_len == 1:
-        out, lse = api.decode(q, cache, layout, causal=False, return_lse=True, **options)
+        out, lse = api.decode(q, cache, layout, causal=False, return_lse=True, new=new, **options)
     else:
         ends = (total_lengths[:, None] + torch.arange(1 - spec.q_len, 1, device=spec.device)).clamp(min=0)
         if interleave:
@@ -126,7 +131,7 @@ def decode(
         else:
             assert starts is not None
             seen = (ends - starts[:, None]).clamp(min=0)
-        out, lse = _attend_causally(q, cache, layout, seen, options)
+        out, lse = _attend_causally(q, cache, layout, seen, new, options)
 
     own = torch.cat([out.view(torch.float32), lse[..., None]], -1)
     every = own.new_empty(ranks, *own.shape)

@@ -181,7 +181,9 @@ def test_a_wrong_argument_is_named_when_the_graph_runs(target):
 
 
 @pytest.mark.parametrize("format", ["bf16", "mxfp4"])
-@pytest.mark.parametrize("name", ["decode", "decode_into", "append", "dequantize", "merge"])
+@pytest.mark.parametrize(
+    "name", ["decode", "decode_into", "append", "append_and_decode", "dequantize", "merge"]
+)
 def test_each_operator_passes_opcheck(target, name, format):
     # opcheck compares inputs before and after, so they hold no NaN.
     cache, backend = mla.quantize(torch.randn(4, 8, 576), format, backend="cpu"), target.backend
@@ -194,6 +196,7 @@ def test_each_operator_passes_opcheck(target, name, format):
         "decode": call,
         "decode_into": (torch.zeros(2, 16, 512, dtype=torch.bfloat16), *call),
         "append": (*tensors, torch.randn(3, 576), None, slots, backend),
+        "append_and_decode": (None, torch.randn(3, 576), None, slots, *call[:-10], *[None] * 9, False),
         "dequantize": (*tensors, slots if format == "bf16" else None, torch.float32, backend),
         "merge": (torch.randn(2, 3, 512), torch.randn(2, 3), backend),
     }[name]

@@ -1,4 +1,4 @@
-"""The checks of a decode call. All run once for each form of call, and a few at each new batch size."""
+"""The checks of `decode` and `append`. All run once for each form of call, a few at each new batch size."""
 
 import math
 import numbers
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..backends.contract import Call, Extra, RowStrides, Sizes, Spec
 from ..cache import KVCache, Pool, addressable
-from ..data.facts import MAX_COUNT, Facts
+from ..data.facts import INDEX_DTYPES, MAX_COUNT, Facts
 from ..formats import Format, Widths
 from ..layouts import Addressing, Layout, check_indptr
 from .signature import FLAGS, TENSORS, Signature, facts_of, signature_of
@@ -20,6 +20,8 @@ FP8_QUERIES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 LARGEST_SCALE = 3e38  # of the softmax: kernels take it as a float32
 
 Values = Tensor | tuple[Tensor, Tensor] | list[Tensor]  # as wide as a token, or a (latent, rotary) pair
+New = tuple[Values, Tensor]  # the tokens to append, and their slots
+Tokens = tuple[Tensor, Tensor | None, Tensor]  # the same, with a pair's parts side by side
 Q, Q_ROPE, Q_INDPTR, SINKS, MASK, OUT = map(
     TENSORS.index, ("q", "q_rope", "q_indptr", "sinks", "mask", "out")
 )
@@ -51,6 +53,16 @@ def checked_extra(extra: Extra) -> Extra:
     raise TypeError(f"extra is a {type(extra).__name__}; expected a (KVCache, layout) pair.")
 
 
+def checked_new(new: New) -> Tokens:
+    if not isinstance(new, tuple | list) or len(new) != 2:
+        raise TypeError(f"new is a {type(new).__name__}; expected a (kv, slots) pair.")
+    kv, slots = new
+    if not isinstance(slots, Tensor):
+        raise TypeError(f"new's slots is a {type(slots).__name__}; expected a torch.Tensor.")
+    latent, rotary = unpair("new's kv", kv)
+    return latent, rotary, slots
+
+
 def check_width(values: Facts, rotary: Facts | None, widths: Widths) -> None:
     """For q, and for the tokens to append."""
     if rotary is None:
@@ -67,6 +79,30 @@ def check_width(values: Facts, rotary: Facts | None, widths: Widths) -> None:
         rotary.expect_beside(values)
         rotary.expect_dense_rows()
     values.expect_dense_rows()
+
+
+def check_slots(slots: Tensor, pool: Pool) -> Facts:
+    facts = Facts.of("slots", slots)
+    facts.expect_dtype(INDEX_DTYPES)
+    facts.expect_beside(addressable(pool).data._replace(name="cache"))
+    facts.expect_at_most(slots.numel(), "entries")
+    return facts
+
+
+def check_append(pool: Pool, kv: Tensor, kv_rope: Tensor | None, slots: Tensor | None) -> None:
+    facts = Facts.of("kv", kv)
+    check_width(facts, None if kv_rope is None else Facts.of("kv's rotary part", kv_rope), pool.widths)
+    facts.expect_dtype(FLOATS)
+    facts.expect_beside(pool.data._replace(name="cache"))
+    for written in pool.token_tensors:
+        written.expect_writable()
+    if slots is not None and check_slots(slots, pool).shape != facts.shape[:-1]:
+        raise Facts.of("slots", slots).wrong_shape(f"{facts.shape[:-1]}, one for each token of kv")
+
+
+def in_argument(name: str, error: Exception) -> Exception:
+    """The same error, of a part of that argument."""
+    return type(error)(f"In {name}: {error}")
 
 
 def result_dtype(q_dtype: torch.dtype, format: Format) -> torch.dtype:
@@ -157,7 +193,7 @@ def _check_extra(call: Call, pool: Pool, out_dtype: torch.dtype) -> Spec:
     try:
         spec = check(far, signature_of(far))
     except (TypeError, ValueError) as error:
-        raise type(error)(f"In extra: {error}") from None
+        raise in_argument("extra", error) from None
     if spec.out_dtype != out_dtype:
         raise TypeError(f"An fp8 q gives {spec.out_dtype} over extra's cache, but {out_dtype} over cache.")
     return spec

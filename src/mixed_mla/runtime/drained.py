@@ -24,9 +24,12 @@ class Drained:
 
         def launch(call: Call) -> None:
             assert call.out is not None and call.lse is not None and call.sinks is not None
-            if not self.spec.q_len:
+            first = replace(call, sinks=None, lse_without_sinks=False)
+            if self.spec.q_len:
+                first.follows_append = call.follows_append
+            else:
                 call.lse.fill_(torch.inf)  # so the rows of no request keep their values
-            attend(replace(call, sinks=None, lse_without_sinks=False))
+            attend(first)
             # Finite, so that an empty row's zeros do not meet inf - inf.
             sinks = call.sinks.clamp(torch.finfo(torch.float32).min, LARGEST_SINK)
             call.out.mul_((call.lse - sinks).sigmoid_()[..., None])

@@ -7,12 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..backends.contract import Call
-from ..cache import KVCache, Pool, addressable, pool_of
-from ..data.facts import INDEX_DTYPES, MAX_COUNT, Facts, overlap
+from ..backends.contract import Backend, Call
+from ..cache import KVCache, pool_of
+from ..data.facts import MAX_COUNT, Facts, overlap
 from ..data.torch_private import current_device
 from . import dispatch
-from .checks import FLOATS, LARGEST_SCALE, check_width, checked_scale
+from .aliases import apart_from_tokens
+from .checks import FLOATS, LARGEST_SCALE, Tokens, check_append, check_slots, checked_scale, in_argument
 from .signature import signature_of
 
 
@@ -23,51 +24,47 @@ def _on(gpu: int | None, launch: Callable[..., None], *arguments: object) -> Non
         return launch(*arguments)
 
 
-def decode(call: Call) -> None:
-    """Leaves the results in `call.out` and `call.lse`."""
+def decode(call: Call, new: Tokens | None = None, attend: bool = True) -> None:
+    """Leaves the results in `call.out` and `call.lse`. Without `attend` it only checks, and appends `new`."""
     if not -LARGEST_SCALE < call.softmax_scale < LARGEST_SCALE:
         checked_scale(call.softmax_scale)
     prepared = dispatch.bound.get(signature := signature_of(call))
     if prepared is None or prepared[0] != call.layout._addressing.batch:
         prepared = dispatch.prepare(call, signature)
-    batch, launch, new_out, new_lse, gpu, extents = prepared
+    batch, launch, new_out, new_lse, gpu, extents, backend = prepared
     if (extra := call.extra) and (given := extra[1]._addressing.batch) != batch:
         raise ValueError(f"layout has a batch of {batch} requests, but extra's has {given}.")
     if gpu is not None and gpu != current_device():
         with torch.cuda.device(gpu):
-            decode(call)
+            decode(call, new, attend)
         return
     if (out := call.out) is None:
         call.out = new_out()
     elif overlap(
         (out, call.q, call.q_rope, *call.cache._planes, *(extra[0]._planes if extra else ())), extents
     ):
+        if new:  # before the copy, whose rows of no request may be among the new tokens
+            _append_new(call, new)
+        if not attend:
+            return
         decode(staged := replace(call, out=(copy := out.clone())))
         out.copy_(copy)
         call.lse = staged.lse
         return
     if new_lse:
         call.lse = new_lse()
+    if new:
+        call.follows_append = _append_new(call, new) is backend and apart_from_tokens(call, signature)
+        if not attend:
+            return
     launch(call)
 
 
-def _check_slots(slots: Tensor, pool: Pool) -> Facts:
-    facts = Facts.of("slots", slots)
-    facts.expect_dtype(INDEX_DTYPES)
-    facts.expect_beside(addressable(pool).data._replace(name="cache"))
-    facts.expect_at_most(slots.numel(), "entries")
-    return facts
-
-
-def _check_append(pool: Pool, kv: Tensor, kv_rope: Tensor | None, slots: Tensor | None) -> None:
-    facts = Facts.of("kv", kv)
-    check_width(facts, None if kv_rope is None else Facts.of("kv's rotary part", kv_rope), pool.widths)
-    facts.expect_dtype(FLOATS)
-    facts.expect_beside(pool.data._replace(name="cache"))
-    for written in pool.token_tensors:
-        written.expect_writable()
-    if slots is not None and _check_slots(slots, pool).shape != facts.shape[:-1]:
-        raise Facts.of("slots", slots).wrong_shape(f"{facts.shape[:-1]}, one for each token of kv")
+def _append_new(call: Call, new: Tokens) -> Backend | None:
+    try:
+        return append(call.cache, *new, call.backend)
+    except (TypeError, ValueError) as error:
+        raise in_argument("new", error) from None
 
 
 def _in_pages(cache: KVCache) -> KVCache:
@@ -94,8 +91,8 @@ def _rows(values: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], cach
 
 def append(
     cache: KVCache, kv: Tensor, kv_rope: Tensor | None, slots: Tensor | None, backend: str | None
-) -> None:
-    """Without `slots`, `cache` is fresh and gets a token in every slot."""
+) -> Backend | None:
+    """Without `slots`, `cache` is fresh and gets a token in every slot. Returns who wrote, if any did."""
     pool, shape, strides = pool_of(cache), kv.shape, kv.stride()
     # A call passes the checks if one of its form has, and its leading axes agree.
     form: tuple[object, ...] | None = None
@@ -106,27 +103,28 @@ def append(
         agrees = form and rope_shape and rope_shape[:-1] == slots.shape  # type: ignore[union-attr]
         form = (form, rope_shape[-1], rope_strides[-1], kv_rope.dtype, kv_rope.device) if agrees else None
     if (kept := dispatch.launchers.get(form)) is None:
-        _check_append(pool, kv, kv_rope, slots)
+        check_append(pool, kv, kv_rope, slots)
         cache = _in_pages(cache)
         chosen = dispatch.choose(kv.device, cache._pool, backend)
         if not kv.numel():
-            return
-        kept = chosen.build_append(cache._pool, kv.dtype), dispatch.gpu_of(kv.device)
+            return None
+        kept = chosen, chosen.build_append(cache._pool, kv.dtype), dispatch.gpu_of(kv.device)
         if form:
             dispatch.launchers.keep(form, kept)
-    write, gpu = kept
+    chosen, write, gpu = kept
     if slots is not None and len(shape) != 2:
         slots = slots.reshape(-1)
     rotary = (
         None if kv_rope is None or not rope_shape[-1] else _rows(kv_rope, rope_shape, rope_strides, cache)
     )
     _on(gpu, write, cache, _rows(kv, shape, strides, cache), rotary, slots)
+    return chosen
 
 
 def dequantize(cache: KVCache, slots: Tensor | None, dtype: torch.dtype, backend: str | None) -> Tensor:
     pool = pool_of(cache)
     device, width = pool.data.device, pool.widths.total
-    leading = pool.data.shape[:-1] if slots is None else _check_slots(slots, pool).shape
+    leading = pool.data.shape[:-1] if slots is None else check_slots(slots, pool).shape
     cache = _in_pages(cache)
     chosen = dispatch.choose(device, cache._pool, backend)
     out = torch.empty((*leading, width), dtype=dtype, device=device)
