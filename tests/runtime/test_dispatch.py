@@ -101,6 +101,6 @@ def test_a_kept_launcher_serves_other_tensors_of_the_same_shapes(target, spy):
 
 def test_a_call_holds_every_argument_of_decode_and_inspection_has_its_defaults():
     parameters = signature(mla.decode).parameters
-    assert {field.name for field in fields(Call) if field.init} == {*parameters, "q_rope", "lse"} - {"new"}
+    assert {field.name for field in fields(Call)} == {*parameters, "q_rope", "lse"} - {"new"}
     defaults = {name: x.default for name, x in parameters.items() if x.default is not x.empty}
     assert defaults | {"softmax_scale": 1.0} == inspection.DEFAULTS

@@ -24,7 +24,7 @@ LARGEST_SINK = 1e38  # a larger one counts as this, since an LSE of +inf would t
 class Call:
     """The arguments of `decode` but `new`. Each tensor and flag is an option, which a back end must list.
 
-    A new one goes just before `out`, since the operators of torch.compile take them in this order.
+    A new one goes last but for `out` and `lse`, since the operators of torch.compile take them in this order.
     """
 
     q: Tensor  # as wide as a token, or its latent part beside q_rope
@@ -44,10 +44,6 @@ class Call:
     lse_without_sinks: bool = False  # runtime/drained.py serves it for a back end that does not
     out: Tensor | None = None  # a launch finds one here, and fills it
     lse: Tensor | None = None  # likewise, under return_lse
-    # No argument and no option, and `replace` resets it. If true, the last thing queued on the stream is this
-    # back end's append for `new`, which writes nothing that the launch reads but the cache's tokens. A kernel
-    # may read all else while that runs. It may write nothing: its scratch can be the append's freed input.
-    follows_append: bool = field(default=False, init=False)
 
 
 @dataclass(frozen=True, eq=False)

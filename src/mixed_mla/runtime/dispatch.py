@@ -84,7 +84,6 @@ bound = Shelf()  # `Prepared`, by signature
 
 class _Kept(NamedTuple):
     spec: Spec
-    backend: Backend
     launcher: Launcher
     gpu: int | None
     make: Callable[..., Tensor]
@@ -94,11 +93,11 @@ class _Kept(NamedTuple):
 
 
 def _build(spec: Spec, rows: tuple[int, ...], name: str | None) -> _Kept:
-    launcher = launcher_of(backend := choose(spec.device, spec, name), spec)
+    launcher = launcher_of(choose(spec.device, spec, name), spec)
     lse, out = (
         torch.empty(1, *rows, *end, device="meta").stride() for end in ((), (spec.pool.widths.latent,))
     )
-    return _Kept(spec, backend, launcher, gpu_of(spec.device), tensor_maker(spec.device), rows, lse, out)
+    return _Kept(spec, launcher, gpu_of(spec.device), tensor_maker(spec.device), rows, lse, out)
 
 
 class Prepared(NamedTuple):
@@ -110,7 +109,6 @@ class Prepared(NamedTuple):
     new_lse: Callable[[], Tensor] | None
     gpu: int | None
     extents: tuple[int, ...]  # where `out` is given: its own, q's, q_rope's and the caches'
-    backend: Backend
 
 
 def _nothing(call: Call) -> None:
@@ -123,7 +121,7 @@ def prepare(call: Call, signature: Signature) -> Prepared:
     form = fixed, *[own and form_of(own) for own in raws]
     if (kept := launchers.get(form)) is None:
         kept = launchers.keep(form, _build(check(call, signature), tuple(call.q.shape[1:-1]), call.backend))
-    spec, backend, launcher, gpu, make, rows, lse_strides, out_strides = kept
+    spec, launcher, gpu, make, rows, lse_strides, out_strides = kept
     sizes, batch = sizes_of(call, signature, spec), call.layout._addressing.batch
     extents: tuple[int, ...] = ()
     if call.out is not None:
@@ -137,7 +135,6 @@ def prepare(call: Call, signature: Signature) -> Prepared:
         partial(make, rows, lse_strides, torch.float32) if call.return_lse else None,
         gpu,
         extents,
-        backend,
     )
     return bound.keep(signature, prepared)
 

@@ -24,12 +24,9 @@ class Drained:
 
         def launch(call: Call) -> None:
             assert call.out is not None and call.lse is not None and call.sinks is not None
-            first = replace(call, sinks=None, lse_without_sinks=False)
-            if self.spec.q_len:
-                first.follows_append = call.follows_append
-            else:
+            if not self.spec.q_len:
                 call.lse.fill_(torch.inf)  # so the rows of no request keep their values
-            attend(first)
+            attend(replace(call, sinks=None, lse_without_sinks=False))
             # Finite, so that an empty row's zeros do not meet inf - inf.
             sinks = call.sinks.clamp(torch.finfo(torch.float32).min, LARGEST_SINK)
             call.out.mul_((call.lse - sinks).sigmoid_()[..., None])

@@ -7,12 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..backends.contract import Backend, Call
+from ..backends.contract import Call
 from ..cache import KVCache, pool_of
 from ..data.facts import MAX_COUNT, Facts, overlap
 from ..data.torch_private import current_device
 from . import dispatch
-from .aliases import apart_from_tokens
 from .checks import FLOATS, LARGEST_SCALE, Tokens, check_append, check_slots, checked_scale, in_argument
 from .signature import signature_of
 
@@ -31,7 +30,7 @@ def decode(call: Call, new: Tokens | None = None, attend: bool = True) -> None:
     prepared = dispatch.bound.get(signature := signature_of(call))
     if prepared is None or prepared[0] != call.layout._addressing.batch:
         prepared = dispatch.prepare(call, signature)
-    batch, launch, new_out, new_lse, gpu, extents, backend = prepared
+    batch, launch, new_out, new_lse, gpu, extents = prepared
     if (extra := call.extra) and (given := extra[1]._addressing.batch) != batch:
         raise ValueError(f"layout has a batch of {batch} requests, but extra's has {given}.")
     if gpu is not None and gpu != current_device():
@@ -54,15 +53,15 @@ def decode(call: Call, new: Tokens | None = None, attend: bool = True) -> None:
     if new_lse:
         call.lse = new_lse()
     if new:
-        call.follows_append = _append_new(call, new) is backend and apart_from_tokens(call, signature)
+        _append_new(call, new)
         if not attend:
             return
     launch(call)
 
 
-def _append_new(call: Call, new: Tokens) -> Backend | None:
+def _append_new(call: Call, new: Tokens) -> None:
     try:
-        return append(call.cache, *new, call.backend)
+        append(call.cache, *new, call.backend)
     except (TypeError, ValueError) as error:
         raise in_argument("new", error) from None
 
@@ -91,8 +90,8 @@ def _rows(values: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], cach
 
 def append(
     cache: KVCache, kv: Tensor, kv_rope: Tensor | None, slots: Tensor | None, backend: str | None
-) -> Backend | None:
-    """Without `slots`, `cache` is fresh and gets a token in every slot. Returns who wrote, if any did."""
+) -> None:
+    """Without `slots`, `cache` is fresh and gets a token in every slot."""
     pool, shape, strides = pool_of(cache), kv.shape, kv.stride()
     # A call passes the checks if one of its form has, and its leading axes agree.
     form: tuple[object, ...] | None = None
@@ -107,18 +106,17 @@ def append(
         cache = _in_pages(cache)
         chosen = dispatch.choose(kv.device, cache._pool, backend)
         if not kv.numel():
-            return None
-        kept = chosen, chosen.build_append(cache._pool, kv.dtype), dispatch.gpu_of(kv.device)
+            return
+        kept = chosen.build_append(cache._pool, kv.dtype), dispatch.gpu_of(kv.device)
         if form:
             dispatch.launchers.keep(form, kept)
-    chosen, write, gpu = kept
+    write, gpu = kept
     if slots is not None and len(shape) != 2:
         slots = slots.reshape(-1)
     rotary = (
         None if kv_rope is None or not rope_shape[-1] else _rows(kv_rope, rope_shape, rope_strides, cache)
     )
     _on(gpu, write, cache, _rows(kv, shape, strides, cache), rotary, slots)
-    return chosen
 
 
 def dequantize(cache: KVCache, slots: Tensor | None, dtype: torch.dtype, backend: str | None) -> Tensor:

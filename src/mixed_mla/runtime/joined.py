@@ -42,11 +42,7 @@ class Joined:
             outs, lses = out.new_empty(2, *out.shape), out.new_empty(2, *out.shape[:-1], dtype=torch.float32)
             if packed:
                 lses.fill_(torch.inf)  # which no launch writes: it stays in the rows of no request
-            first = replace(call, return_lse=True, extra=None, out=outs[0], lse=lses[0])
-            if call.follows_append and not packed:
-                # In that mode, torch has filled the memory above.
-                first.follows_append = not torch.are_deterministic_algorithms_enabled()
-            near(first)
+            near(replace(call, return_lse=True, extra=None, out=outs[0], lse=lses[0]))
             far(replace(over_extra(call), out=outs[1], lse=lses[1]))
             merged = out if out.is_contiguous() and not packed else torch.empty_like(outs[0])
             lse = torch.empty_like(lses[0]) if call.lse is None else call.lse

@@ -32,7 +32,7 @@ _SCHEMAS: dict[Any, str] = {
     Layout: _LAYOUT,
     Extra | None: ", ".join(_EXTRA),
 }
-_INPUTS = {x.name: x.type for x in fields(Call) if x.init and x.name not in ("out", "lse")}
+_INPUTS = {field.name: field.type for field in fields(Call) if field.name not in ("out", "lse")}
 _CALL = ", ".join(_SCHEMAS[kind].format(name) for name, kind in _INPUTS.items())
 _FORMAT_AT, _RETURN_LSE_AT = (_CALL.split(", ").index(x) for x in ("str format", "bool return_lse"))
 _CACHE_AT = slice(_FORMAT_AT, _FORMAT_AT + len(_CACHE.split(", ")))

@@ -13,7 +13,7 @@ from ..data.facts import ALIGNMENT, Facts, Raw, raw
 from ..layouts import addressing_of
 
 TENSORS = tuple(x.name for x in fields(Call) if x.type in (Tensor, Tensor | None) and x.name != "lse")
-FLAGS = tuple(x.name for x in fields(Call) if x.type is bool and x.init)
+FLAGS = tuple(x.name for x in fields(Call) if x.type is bool)
 LABELS = {name: name for name in TENSORS} | {"q_rope": "q's rotary part"}  # as errors call them
 
 # The cache's pool and the layout's form, the same of `extra`, FLAGS and the back end's name; then the `Raw`
