@@ -45,12 +45,13 @@ class Problem:
     sinks: Tensor | None = None
     mask: Tensor | None = None
     extra: "Problem | None" = None  # its cache and layout are the second; it has as many entries of `slots`
+    q_scale: Tensor | None = None  # where q is in fp8
 
     def decode(self, **options: Any) -> Any:
         """`mixed_mla.decode` of this problem, with any further keywords."""
         options = {"softmax_scale": self.softmax_scale, "causal": self.causal, **options}
         extra = self.extra and (self.extra.cache, self.extra.layout)
-        options = {"sinks": self.sinks, "mask": self.mask, "extra": extra, **options}
+        options = {"sinks": self.sinks, "mask": self.mask, "extra": extra, "q_scale": self.q_scale, **options}
         return api.decode(self.q, self.cache, self.layout, q_indptr=self.q_indptr, **options)
 
     def split(self, rows: Tensor) -> Sequence[Tensor]:
@@ -64,7 +65,8 @@ class Problem:
     def expected(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The float64 `(out, lse)` for each entry of `slots`."""
         attend = partial(reference.attend, softmax_scale=self.softmax_scale, latent=self.cache.latent)
-        for b, (q, slots) in enumerate(zip(self.split(self.q), self.slots, strict=True)):
+        queries = self.q if self.q_scale is None else self.q.double() * self.q_scale.double()
+        for b, (q, slots) in enumerate(zip(self.split(queries), self.slots, strict=True)):
             keys, mask = read(self.cache, slots, torch.float64), None if self.mask is None else self.mask[b]
             result = attend(q, keys, causal=self.causal, sinks=self.sinks, mask=mask)
             if self.extra:

@@ -1,23 +1,27 @@
 """The `mixed-mla` command. Nothing here depends on how long anything takes."""
 
+import itertools
 import json
 import math
 import re
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 import mixed_mla
 from mixed_mla import api, formats, testing
-from mixed_mla.bench import cases, floor, peers
-from mixed_mla.bench.results import Result
-from mixed_mla.cli import check
+from mixed_mla.bench import cases, floor, peers, timing
+from mixed_mla.bench.results import Report, Result, Rival
+from mixed_mla.bench.runner import Runner
+from mixed_mla.cli import check, plot, table
 from mixed_mla.runtime import dispatch
 
 TINY = ("--shapes", "2x70", "3x33")
+CPU = torch.device("cpu")
 
 
 @pytest.fixture
@@ -164,6 +168,93 @@ def test_the_models_suite_has_every_width_and_each_option(bench, no_gpu, monkeyp
     assert tree.int().tolist() == [[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 1, 0, 1]]]
 
 
+def test_an_fp8_query_is_judged_by_its_own_values_beside_the_bf16_peers(no_gpu):
+    chosen = [case for case in cases.serving(["bf16", "fp8"], 64) if case.heads == 64]
+    assert [(case.format, case.fp8_query) for case in chosen] == [
+        ("bf16", False),
+        ("fp8", False),
+        ("fp8", True),
+    ]
+    assert chosen[2].problem(CPU).q.dtype == torch.float8_e4m3fn
+    results = [Runner(CPU).run(case) for case in chosen]
+    assert all(0 < result.error <= testing.TOLERANCE for result in results)
+    results[0].rivals = [Rival("FlashMLA", "dense", time_us=7.0)]
+    assert Report("serving", "", {}, "", results).fastest_bf16_peer(results[2]) == 7.0
+
+
+def test_each_cliff_follows_its_baseline(bench, no_gpu):
+    status, out, report = bench("--suite", "cliffs")
+    assert status == 0, out
+    assert "A CPU has no SMs to keep busy" in out
+    assert [
+        (row["name"], row["baseline"]) for row in report["results"] if row["name"] != row["baseline"]
+    ] == [
+        ("one of q_len 2", "packed, all q_len 1"),
+        ("6 rows of no request", "packed, all q_len 1"),
+        ("7 empty requests", "no padding"),
+        ("batch_invariant", "one long request"),
+        ("15/16 of it -1", "sparse top-64"),
+    ]
+    assert all(row["format"] == "fp8" and row["relative_time"] for row in report["results"])
+
+
+def test_the_cliffs_are_what_their_names_say(monkeypatch):
+    suite = {case.name: case for case in cases.cliffs(None, 32)}
+    assert suite["one of q_len 2"].problem(CPU).q_indptr.tolist() == [0, 2, 3]
+    spare = suite["6 rows of no request"].problem(CPU)
+    assert (len(spare.q), spare.q_indptr.tolist()) == (8, [0, 1, 2])
+    assert suite["7 empty requests"].problem(CPU).layout.lengths.tolist() == [256] + [0] * 7
+    assert (suite["15/16 of it -1"].problem(CPU).layout.indices >= 0).tolist() == [
+        [[True] * 4 + [False] * 60]
+    ] * 4
+    monkeypatch.setattr(api, "decode", decode := mock.Mock(wraps=api.decode))
+    Runner(CPU).run(suite["batch_invariant"])
+    assert decode.call_args.kwargs["batch_invariant"]
+
+
+def test_a_step_is_timed_for_each_layer_by_new_by_two_calls_and_by_peers(bench, no_gpu, monkeypatch):
+    monkeypatch.setattr(timing, "microseconds", lambda call, device: 10.0)
+    status, out, report = bench("--suite", "step", "--formats", "bf16", "mxfp4", "--peers")
+    assert status == 0, out
+    rows = report["results"]
+    assert [(row["batch"], row["two_calls"]) for row in rows] == [
+        (4, False),
+        (4, True),
+        (32, False),
+        (32, True),
+    ] * 2
+    assert {(row["layers"], row["time_us"], row["floor_us"]) for row in rows} == {(2, 5.0, 5.0)}
+    assert 5.0 in [peer["time_us"] for peer in rows[0]["peers"]]
+    assert "with no graph" in out and "PyTorch appends with torch's index_copy_" in out
+
+
+def test_a_step_fails_if_one_layer_does_not_append(monkeypatch):
+    decode, calls = api.decode, itertools.count()
+    # The fourth call is the last layer's, when it is judged.
+    monkeypatch.setattr(
+        api, "decode", lambda *x, new, **options: decode(*x, new=None if next(calls) == 3 else new, **options)
+    )
+    result = Runner(CPU).run(cases.step(["fp8"], 32)[0])
+    assert (result.error, result.time_us) == (math.inf, None)
+
+
+@pytest.mark.parametrize("suite", ["cliffs", "step"])
+def test_graphs_and_busy_sms_on_a_card(pooled_gpu, suite):
+    case = cases.SUITES[suite](["fp8"], 32)[-1]
+    result = Runner(pooled_gpu.device, pooled_gpu.backend).run(case)
+    assert (case.layers or case.busy_sms) and result.failure is None and result.time_us > 0
+
+
+def test_the_widest_tables_of_a_card_are_not_cut_short(capsys):
+    rivals = [Rival(peer, "", time_us=1234.5) for peer in plot.MARKERS]
+    results = [
+        Result(case, "hopper", 1e-3, None, 1234.5, 1234.5, 12.5, rivals) for case in cases.serving(None)
+    ]
+    table.show(Report("serving", "", {}, "", results))
+    out = capsys.readouterr().out
+    assert "…" not in out and max(len(line) for line in out.splitlines()) <= 100
+
+
 def test_the_serving_suite_at_full_size():
     suite = {(case.format, case.name): case for case in cases.serving(None)}
     assert suite["bf16", "skewed"].tokens == suite["bf16", "even"].tokens == 131072 + 63 * 1024
@@ -274,7 +365,7 @@ def test_peers_are_checked_then_timed_beside_us(bench, no_gpu, monkeypatch, tmp_
 
     monkeypatch.setattr(peers, "settings", more)
     status, out, report = bench("--peers", *TINY, "--plot", tmp_path / "plot.png")
-    assert status == 0 and "the best bf16 peer" in out and "no such kernel" in out
+    assert status == 0 and "bf16 peer" in out and "no such kernel" in out
     *pytorch, wrong, unwilling = report["results"][0]["peers"]
     assert any(x["time_us"] and x["error"] <= testing.TOLERANCE for x in pytorch)
     assert wrong["time_us"] is unwilling["time_us"] is None

@@ -63,6 +63,14 @@ def test_forward_mode_is_seen_while_it_lasts(way):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_sm_is_occupied_by_work_on_the_current_stream(way):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        way.occupy_sm(1 << 28)
+    assert not stream.query()
+    stream.synchronize()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_device_the_stream_and_raw_memory(way):
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert way.current_stream(way.current_device()) == stream.cuda_stream and not way.is_capturing()

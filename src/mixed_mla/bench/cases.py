@@ -1,13 +1,16 @@
 """What is measured: the cases of each suite."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from .. import formats, testing
+from ..layouts import Sparse
 
 Shape = tuple[int, int]  # (batch, length)
 
@@ -15,6 +18,13 @@ FORMATS = ("bf16", "fp8", "mxfp4")
 LEADERBOARD_SHAPES: Sequence[Shape] = list(product((4, 32, 64, 256), (1024, 8192)))
 CPU_SHAPES: Sequence[Shape] = list(product((1, 4, 8, 16), (512, 4096)))
 CPU_SHRINK = 8  # divides the batches and the lengths of the suites that have their own
+LAYERS = 61  # DeepSeek-V3's
+
+
+def in_fp8(q: Tensor) -> tuple[Tensor, Tensor]:
+    """With the scale that just fits it."""
+    scale = formats.FORMATS["fp8"].scale_for(q.abs().amax().float().reshape(1))
+    return (q.float() / scale).to(torch.float8_e4m3fn), scale
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,20 @@ class Case:
     extra_length: int = 0  # of each request, in a second cache
     sinks: bool = False
     tree: bool = False  # whether a mask, of a binary tree of drafts, replaces the causal triangle
+    fp8_query: bool = False
+    first_q_len: int | None = None  # of request 0, in a packed q
+    spare_rows: int = 0  # of a packed q, that belong to no request
+    empty: int = 0  # requests with no tokens, after the batch's
+    holes: int = 0  # at the end of each sparse list
+    batch_invariant: bool = False
+    busy_sms: int = 0
+    layers: int = 0  # of a step, each with an append; all figures are then a layer's
+    two_calls: bool = False  # whether a step calls `append`, in place of giving `new`
+
+    @property
+    def work(self) -> "Case":
+        """Equal for cases that differ only in their numbers' formats, or in how we are called."""
+        return replace(self, name="", baseline=None, format="bf16", fp8_query=False, two_calls=False)
 
     @property
     def encoding(self) -> formats.Format:
@@ -57,21 +81,31 @@ class Case:
     def flops(self) -> int:
         """Of the two products, with no discount for the few scores that a causal mask hides."""
         widths = self.encoding.widths
-        return 2 * self.tokens * self.q_len * self.heads * (widths.total + widths.latent)
+        more = ((self.first_q_len or self.q_len) - self.q_len) * (self.first_length or self.length)
+        return 2 * (self.tokens * self.q_len + more) * self.heads * (widths.total + widths.latent)
 
     def problem(self, device: torch.device) -> testing.Problem:
+        packed = self.first_q_len and [self.first_q_len] + [self.q_len] * (self.batch + self.empty - 1)
         make = partial(
             testing.make_problem,
             self.format,
             heads=self.heads,
-            q_len=self.q_len if self.q_len > 1 else None,
+            q_len=packed or (self.q_len if self.q_len > 1 else None),
             layout=self.layout,
             page_size=self.page_size,
             device=device,
             latent=self.latent,
             rotary=self.rotary,
         )
-        problem = make([self.first_length or self.length] + [self.length] * (self.batch - 1))
+        lengths = [self.first_length or self.length] + [self.length] * (self.batch - 1)
+        problem = make([length + self.holes for length in lengths] + [0] * self.empty)
+        if self.holes:
+            cast(Sparse, problem.layout).indices[..., -self.holes :] = -1
+            problem.slots = [own[: -self.holes] for own in problem.slots]
+        if self.spare_rows:
+            problem.q = torch.cat([problem.q, problem.q[:1].expand(self.spare_rows, -1, -1)])
+        if self.fp8_query:
+            problem.q, problem.q_scale = in_fp8(problem.q)
         if self.extra_length:
             problem.extra = make([self.extra_length] * self.batch, seed=1)
         if self.sinks:
@@ -99,7 +133,7 @@ def _dense(format: str, shrink: int) -> list[Case]:
     long, short = 131072 // shrink, 1024 // shrink
     even = (long + (batch - 1) * short) // batch
     rows = partial(paged, batch=128 // shrink, length=4096 // shrink, baseline="16 heads")
-    return [
+    cases = [
         Case("contiguous", format, batch, length, baseline="contiguous"),
         paged("page size 64", batch=batch, length=length, baseline="contiguous"),
         paged("page size 1", batch=batch, length=length, page_size=1, baseline="contiguous"),
@@ -109,6 +143,10 @@ def _dense(format: str, shrink: int) -> list[Case]:
         *(rows(f"16 heads, q_len {q_len}", q_len=q_len) for q_len in (2, 4)),
         rows("128 heads, q_len 2", heads=128, q_len=2),
     ]
+    if format == "fp8":
+        cases += [rows(f"fp8 q, {heads} heads", heads=heads, fp8_query=True) for heads in (64, 128)]
+        cases += [rows("fp8 q, 128, q_len 2", heads=128, q_len=2, fp8_query=True)]
+    return cases
 
 
 def _sparse(format: str, shrink: int) -> Case:
@@ -163,4 +201,45 @@ def models(chosen: Sequence[str] | None, shrink: int = 1) -> list[Case]:
     return cases
 
 
-SUITES = {"serving": serving, "models": models}  # beside the leaderboard's, whose shapes can be chosen
+def _beside(first: Case, changes: dict[str, dict[str, Any]]) -> list[Case]:
+    """A baseline, and the cases that differ from it so."""
+    first = replace(first, baseline=first.name)
+    return [first, *(replace(first, name=name, **change) for name, change in changes.items())]
+
+
+def _cliffs(format: str, shrink: int) -> Iterator[Case]:
+    paged = partial(Case, format=format, layout="paged", page_size=64)
+    batch, spare, empty, k = 64 // shrink, 192 // shrink, 248 // shrink, 2048 // shrink
+    yield from _beside(
+        paged("packed, all q_len 1", batch=batch, length=4096 // shrink, heads=128, first_q_len=1),
+        {"one of q_len 2": {"first_q_len": 2}, f"{spare} rows of no request": {"spare_rows": spare}},
+    )
+    yield from _beside(
+        paged("no padding", batch=max(8 // shrink, 1), length=8192 // shrink, heads=128),
+        {f"{empty} empty requests": {"empty": empty}},
+    )
+    yield from _beside(
+        paged("one long request", batch=1, length=131072 // shrink),
+        {"batch_invariant": {"batch_invariant": True}},
+    )
+    yield from _beside(_sparse(format, shrink), {"15/16 of it -1": {"length": k // 16, "holes": k - k // 16}})
+    yield from _beside(paged("alone", batch=batch, length=8192 // shrink), {"6 busy SMs": {"busy_sms": 6}})
+
+
+def cliffs(chosen: Sequence[str] | None, shrink: int = 1) -> list[Case]:
+    """What engines do that should cost little, each after the call without it. By default in fp8."""
+    return [case for format in chosen or ("fp8",) for case in _cliffs(format, shrink)]
+
+
+def step(chosen: Sequence[str] | None, shrink: int = 1) -> list[Case]:
+    """An append and a decode in each layer, at the small sizes where launches count."""
+    paged = partial(Case, length=1024 // shrink, layout="paged", page_size=64, layers=-(-LAYERS // shrink))
+    cases: list[Case] = []
+    for format, batch in product(chosen or FORMATS, (4, 32)):
+        first = paged(f"batch {batch}, new=", format, batch)
+        cases += _beside(first, {f"batch {batch}, two calls": {"two_calls": True}})
+    return cases
+
+
+# Beside the leaderboard's, whose shapes can be chosen.
+SUITES = {"serving": serving, "models": models, "cliffs": cliffs, "step": step}

@@ -30,6 +30,7 @@ class Rival:
     error: float | None = None
     failure: str | None = None
     time_us: float | None = None
+    append: str | None = None  # in a step, what wrote its new tokens
 
 
 @dataclass
@@ -94,8 +95,8 @@ class Report:
         return None
 
     def fastest_bf16_peer(self, result: Result) -> float | None:
-        """Its time on the same case, over a bf16 cache."""
-        same = (other for other in self.in_format("bf16") if other.case.name == result.case.name)
+        """Its time for the same work, over a bf16 cache."""
+        same = (other for other in self.in_format("bf16") if other.case.work == result.case.work)
         return min((time for other in same for time in other.peer_times.values()), default=None)
 
     def geometric_means(self) -> dict[str, dict[str, float | None]]:

@@ -8,11 +8,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..data.torch_private import occupy_sm
+
 Call = Callable[[], object]
 
 GPU_REPEATS, GPU_FLUSH_BYTES = 25, 1 << 30  # a read this long also hides the host's work of queueing a call
 CPU_REPEATS, CPU_FLUSH_BYTES = 5, 1 << 28
 HOST_ROUNDS, HOST_CALLS = 5, 30  # a round must fit the launch queue, which holds about 1,000 kernels
+BUSY_CYCLES = 8_000_000  # over 4 ms: they outlast the read and the call
 
 
 @cache
@@ -22,15 +25,17 @@ def _ballast(device: torch.device) -> Tensor:
     return torch.ones(size // 4, dtype=torch.float32, device=device)
 
 
-def method(device: torch.device) -> str:
+def method(device: torch.device, layers: int = 0) -> str:
+    """With `layers`, that of a step."""
     if device.type == "cuda":
+        calls = f"replays of a graph of {layers} layers" if layers else "calls"
         return (
-            f"median of {GPU_REPEATS} calls between events, "
+            f"median of {GPU_REPEATS} {calls} between events, "
             f"each queued behind a {GPU_FLUSH_BYTES >> 30} GB read that empties L2"
         )
-    return (
-        f"median of {CPU_REPEATS} calls, each after a {CPU_FLUSH_BYTES >> 20} MB read that empties the caches"
-    )
+    calls = f"passes over {layers} layers, with no graph" if layers else "calls"
+    flush = f"a {CPU_FLUSH_BYTES >> 20} MB read that empties the caches"
+    return f"median of {CPU_REPEATS} {calls}, each after {flush}"
 
 
 def microseconds(call: Call, device: torch.device | str = "cuda") -> float:
@@ -51,6 +56,27 @@ def microseconds(call: Call, device: torch.device | str = "cuda") -> float:
             end.record(stream)
         torch.cuda.synchronize()
         return 1e3 * statistics.median(start.elapsed_time(end) for start, end in pairs)
+
+
+def microseconds_beside(call: Call, busy_sms: int, device: torch.device) -> float:
+    """The same on a GPU, while so many other streams each keep an SM busy, as a collective would."""
+    with torch.cuda.device(device):
+        ballast, times = _ballast(torch.device("cuda", torch.cuda.current_device())), []
+        others = [torch.cuda.Stream() for _ in range(busy_sms)]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        call()
+        for _ in range(GPU_REPEATS):
+            torch.cuda.synchronize()
+            for other in others:
+                with torch.cuda.stream(other):
+                    occupy_sm(BUSY_CYCLES)
+            ballast.sum()
+            start.record()
+            call()
+            end.record()
+            torch.cuda.synchronize()
+            times.append(start.elapsed_time(end))
+        return 1e3 * statistics.median(times)
 
 
 def _cpu_microseconds(call: Call, ballast: Tensor) -> float:

@@ -35,8 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--suite",
         choices=("leaderboard", *cases.SUITES),
         default="leaderboard",
-        help="leaderboard (default): 8 shapes, 16 heads; serving: paging, skew, heads, q_len and top-k; "
-        "models: every width, tree drafts, sinks and DeepSeek-V4",
+        help="leaderboard (default): 8 shapes, 16 heads; serving: paging, skew, heads, fp8 q and top-k; "
+        "models: every width, tree drafts, sinks and DeepSeek-V4; cliffs: uneven and padded batches, "
+        f"batch_invariant, holes and busy SMs; step: append and decode in a graph of {cases.LAYERS} layers",
     )
     parser.add_argument(
         "--shapes", nargs="+", type=_shape, metavar="BATCHxLENGTH", help="run these in place of the 8 shapes"
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=list(FORMATS),
         metavar="FORMAT",
-        help=f"any of {either(FORMATS)} (default: {' '.join(cases.FORMATS)})",
+        help=f"any of {either(FORMATS)} (default: {' '.join(cases.FORMATS)}; for cliffs, fp8)",
     )
     parser.add_argument(
         "--submission",
@@ -57,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--peers",
         action="store_true",
-        help="also time FlashMLA, FlashInfer and PyTorch, where they are installed",
+        help="also time FlashMLA, FlashInfer, FlashAttention-3 and PyTorch, where they are installed",
     )
     machine.add_backend_option(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
@@ -109,6 +110,9 @@ def _run_suite(
         chosen = cases.SUITES[arguments.suite](formats, cases.CPU_SHRINK if device.type == "cpu" else 1)
     else:
         chosen = cases.leaderboard(shapes, formats)
+    if device.type == "cpu" and any(case.busy_sms for case in chosen):
+        say("A CPU has no SMs to keep busy, so that case is left out.")
+        chosen = [case for case in chosen if not case.busy_sms]
     if arguments.peers and (absent := [peer for peer in peers.MODULES if peers.find(peer) is None]):
         say(f"Not installed, and so left out: {', '.join(absent)}.")
     runner = Runner(device, backend, arguments.peers)
@@ -118,9 +122,8 @@ def _run_suite(
         raise UsageError(f"--backend {backend} declines every case. `mixed_mla.explain` says why.")
     if left := len(tried) - len(results):
         say(f"The {backend} back end declines {left} of the {len(tried)} cases, which are left out.")
-    return Report(
-        arguments.suite, machine.name_of(device), machine.versions(), timing.method(device), results
-    )
+    method = timing.method(device, chosen[0].layers)
+    return Report(arguments.suite, machine.name_of(device), machine.versions(), method, results)
 
 
 def _publish(arguments: argparse.Namespace, reports: list[Report]) -> None:

@@ -18,7 +18,7 @@ COLOURS = {
     "fp8_v4": "#999933",
     "mxfp4": "#009E73",
 }
-MARKERS = {"FlashMLA": "o", "FlashMLA a8w8": "s", "FlashInfer": "D", "PyTorch": "^"}
+MARKERS = {"FlashMLA": "o", "FlashMLA a8w8": "s", "FlashInfer": "D", "FlashAttention-3": "v", "PyTorch": "^"}
 INK, FAINT = "#222222", "#666666"
 BAR_INCHES = 0.16
 

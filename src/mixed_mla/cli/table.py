@@ -74,7 +74,8 @@ def _table(report: Report) -> Table:
 
 def _peer_table(report: Report) -> Table:
     peers = list(dict.fromkeys(rival.peer for result in report.results for rival in result.rivals))
-    headers = ["ours\nµs", *(peer.replace(" ", "\n") for peer in peers), "our speed over\nthe best bf16 peer"]
+    names = (peer.replace(" ", "\n").replace("Attention-3", "\nAttn-3") for peer in peers)
+    headers = ["ours\nµs", *names, "our speed\nover best\nbf16 peer"]
     table = new_table(["format", "case"], headers)
 
     def cells(times: Sequence[float | None]) -> list[str]:
@@ -102,6 +103,12 @@ def _peer_notes(report: Report) -> Iterator[str]:
     for peer in dict.fromkeys(rival.peer for rival in rivals):
         if errors := [rival.error or 0 for rival in rivals if rival.peer == peer and rival.time_us]:
             yield f"{peer}: errors up to {max(errors):.1e}."
+    for peer, append in dict.fromkeys((rival.peer, rival.append) for rival in rivals if rival.append):
+        yield f"{peer} appends with {append}."
+    if report.suite == "step" and "fp8" in report.formats:
+        yield "In fp8, torch quantizes the tokens for any append but vLLM's. A peer's q is quantized untimed."
+    if report.suite == "cliffs":
+        yield "No peer is given packed queries, empty requests or batch_invariant."
     failures = {(rival.peer, rival.setting): rival.failure for rival in rivals if rival.failure}
     for (peer, setting), failure in failures.items():
         yield f"{peer}, {setting}, was left out of some cases: {failure.splitlines()[0][:200]}"
@@ -122,6 +129,12 @@ def _notes(report: Report) -> Iterator[str]:
         yield "fp8_v4: queries x heads, over a window and the top k of a second cache, with sinks."
     if report.suite == "serving":
         yield "Pages are shuffled, and hold 64 tokens unless a row says otherwise. Sparse has 128 heads."
+    if any(result.case.fp8_query for result in results):
+        yield "fp8 q: with so many heads, the query is given in fp8. Errors are against its values."
+    if report.suite == "cliffs":
+        yield "Shuffled pages of 64, and 128 heads; the long request and the last group have 16."
+    if report.suite == "step":
+        yield "Figures are for one layer's append and decode: 16 heads, its own cache, shuffled pages of 64."
     if case := next((result.case for result in results if result.case.first_length), None):
         yield f"mixed: one request of {case.first_length} tokens among {case.batch - 1} of {case.length}."
     if any(result.below_floor for result in results):

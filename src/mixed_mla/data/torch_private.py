@@ -37,6 +37,15 @@ allocate = _function(
 free = _function("_C._cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete)
 
 
+def _scan_for(cycles: int) -> None:
+    """One block sums these columns from top to bottom, and a row takes it 100 cycles or so."""
+    torch.zeros(cycles // 100, 2, device="cuda").cumsum(0)
+
+
+# Keeps one SM busy for about so many cycles, on the current stream.
+occupy_sm = _function("cuda._sleep", _scan_for)
+
+
 def tensor_maker(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
     """`make(shape, strides, dtype)`, for when `device` is the current one. It allocates as Inductor does."""
     empty = partial(torch.empty_strided, device=device)

@@ -1,0 +1,29 @@
+"""Which peers can be imported."""
+
+import importlib
+from functools import cache
+from types import ModuleType
+
+MODULES = {
+    "FlashMLA": ("flash_mla", "sgl_kernel.flash_mla"),
+    "FlashInfer": ("flashinfer",),
+    "FlashAttention-3": ("vllm.vllm_flash_attn", "flash_attn_interface"),
+    "PyTorch": ("torch",),
+}
+
+
+@cache
+def imported(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+@cache
+def find(peer: str) -> ModuleType | None:
+    """The original, not our interface of the same name. vLLM may be built with FlashAttention-2 alone."""
+    for module in filter(None, map(imported, MODULES[peer])):
+        if not module.__name__.startswith("mixed_mla") and vars(module).get("FA3_AVAILABLE", True):
+            return module
+    return None
