@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.eagle_utils import TreeMaskMode
 from torch import Tensor
 
-from ... import Paged, append, decode
+from ... import Paged, decode
 from . import startup
 from .arguments import NAME, branches, resolved, scales_by_position
 from .tables import Fork, Tables
@@ -96,10 +96,11 @@ class Backend(AttentionBackend):
         assert layout is not None
         if pool.layer_transfer_counter is not None:
             pool.get_key_buffer(layer.layer_id)  # waits until the layer is back from the host's cache
+        new = None
         if save_kv_cache and self.sharded:  # SGLang knows which shard keeps the token
             pool.set_mla_kv_buffer(layer, forward_batch.out_cache_loc, k, k_rope)
         elif save_kv_cache:
-            append(cache, _parts(k, k_rope, lambda x: x[:, 0]), forward_batch.out_cache_loc)
+            new = _parts(k, k_rope, lambda x: x[:, 0]), forward_batch.out_cache_loc
 
         mode = forward_batch.forward_mode
         shape = len(layout.table), 1 if mode.is_decode() else self.drafts
@@ -109,7 +110,7 @@ class Backend(AttentionBackend):
             out, lse = decode(pair, cache, layout, softmax_scale=layer.scaling, return_lse=True)
             return out.view(len(q), -1), lse.view(len(q), -1) / math.log(2)  # SGLang merges in base 2
         mask = self.trees[: shape[0]] if self.trees is not None and mode.is_target_verify() else None
-        out = decode(pair, cache, layout, softmax_scale=layer.scaling, mask=mask).flatten(2).flatten(0, 1)
+        out = decode(pair, cache, layout, softmax_scale=layer.scaling, mask=mask, new=new).flatten(2).flatten(0, 1)
         # Data parallelism can pad a draft's batch after its layout was made.
         return out if rows == len(q) else torch.nn.functional.pad(out, (0, 0, 0, len(q) - rows))
 
