@@ -355,6 +355,16 @@ def test_a_bad_argument_is_named_and_nothing_is_touched(
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "kept"}
 
 
+@pytest.mark.parametrize("body", ["raise OSError('libcudart')", "import libcudart"])
+def test_a_peer_that_cannot_be_imported_is_left_out_with_its_reason(monkeypatch, tmp_path, body):
+    (tmp_path / "broken_peer.py").write_text(body)
+    monkeypatch.syspath_prepend(tmp_path)
+    imported = peers.installed.imported.__wrapped__
+    with pytest.warns(UserWarning, match="libcudart") as warned:
+        assert imported("broken_peer") is imported("absent_peer.kernels") is None
+    assert len(warned) == 1
+
+
 def test_peers_are_checked_then_timed_beside_us(bench, no_gpu, monkeypatch, tmp_path):
     settings = peers.settings
 

@@ -66,7 +66,8 @@ class Step:
 class _Graph:
     def __init__(self, run: Callable[[], list[Tensor]]) -> None:
         self.run, self.graph = run, torch.cuda.CUDAGraph()  # `run` keeps the memory that the graph reads
-        with torch.cuda.graph(self.graph):
+        # A capture that fails would leave its own stream current.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph):
             self.outs = run()
 
     def __call__(self) -> list[Tensor]:

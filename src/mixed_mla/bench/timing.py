@@ -58,11 +58,17 @@ def microseconds(call: Call, device: torch.device | str = "cuda") -> float:
         return 1e3 * statistics.median(start.elapsed_time(end) for start, end in pairs)
 
 
+@cache
+def _side_streams(count: int, device: torch.device) -> list[torch.cuda.Stream]:
+    """The same for us and each peer, since streams share a few hardware queues."""
+    return [torch.cuda.Stream(device) for _ in range(count)]
+
+
 def microseconds_beside(call: Call, busy_sms: int, device: torch.device) -> float:
     """The same on a GPU, while so many other streams each keep an SM busy, as a collective would."""
     with torch.cuda.device(device):
         ballast, times = _ballast(torch.device("cuda", torch.cuda.current_device())), []
-        others = [torch.cuda.Stream() for _ in range(busy_sms)]
+        others = _side_streams(busy_sms, device)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         call()
         for _ in range(GPU_REPEATS):
@@ -74,8 +80,13 @@ def microseconds_beside(call: Call, busy_sms: int, device: torch.device) -> floa
             start.record()
             call()
             end.record()
+            start.synchronize()
+            began_beside = not any(other.query() for other in others)
             torch.cuda.synchronize()
-            times.append(start.elapsed_time(end))
+            if began_beside:
+                times.append(start.elapsed_time(end))
+        if not times:
+            raise RuntimeError("The call never began while the other streams were busy.")
         return 1e3 * statistics.median(times)
 
 

@@ -38,19 +38,14 @@ class StepSetting(NamedTuple):
 
 def _dense(case: Case, device: torch.device) -> Iterator[tuple[str, str, Planner]]:
     """Each peer's name, that of a setting, and its planner."""
-    options = case.sinks or case.tree or case.extra_length or case.batch_invariant
-    if (
-        options
-        or case.first_q_len
-        or case.empty
-        or case.layout == "sparse"
-        or case.encoding.widths != Widths()
-    ):
+    options = case.sinks, case.tree, case.extra_length, case.batch_invariant, case.first_q_len, case.empty
+    if any(options) or case.layout == "sparse" or case.encoding.widths != Widths():
         return
     plain, fp8, on_gpu = case.format in ("bf16", "fp16"), case.format == "fp8", device.type == "cuda"
     module = find("FlashMLA") if on_gpu else None
     if module and (plain or (fp8 and module.__name__.startswith("sgl_kernel"))):
         yield "FlashMLA" if plain else "FlashMLA a8w8", "dense", partial(flash_mla.dense, module)
+    # FlashInfer widens an fp8 query and runs the same kernels, unless there are 8 heads.
     if on_gpu and (plain or fp8) and not case.fp8_query and (module := find("FlashInfer")):
         for backend in "fa3", "fa2":
             yield "FlashInfer", backend, partial(flashinfer.dense, module, backend)

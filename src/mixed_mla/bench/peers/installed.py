@@ -1,6 +1,7 @@
 """Which peers can be imported."""
 
 import importlib
+import warnings
 from functools import cache
 from types import ModuleType
 
@@ -16,7 +17,9 @@ MODULES = {
 def imported(name: str) -> ModuleType | None:
     try:
         return importlib.import_module(name)
-    except ImportError:
+    except Exception as failure:  # a build for another torch or CUDA fails in many ways
+        if not (isinstance(failure, ModuleNotFoundError) and f"{name}.".startswith(f"{failure.name}.")):
+            warnings.warn(f"{name} is installed, but cannot be imported: {failure!r}", stacklevel=1)
         return None
 
 
