@@ -28,9 +28,9 @@ out = torch.empty(batch, heads, 512, **floats)
 
 
 def step() -> None:
-    mla.append(cache, token, slots_of(lengths[:, None]))
-    lengths.add_(1)
-    mla.decode(q, cache, layout, softmax_scale=0.135, out=out)
+    slots = slots_of(lengths[:, None])
+    lengths.add_(1)  # the layout counts the new token
+    mla.decode(q, cache, layout, softmax_scale=0.135, new=(token, slots), out=out)
 
 
 run = step
