@@ -49,6 +49,7 @@ def assert_like_two_calls(target, problem, new, change=lambda _: {}, **options):
     return got
 
 
+@pytest.mark.emulated(1)
 @every_format
 @every_layout
 def test_new_tokens_are_appended_and_then_attended_to(target, format, layout):

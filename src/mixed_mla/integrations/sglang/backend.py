@@ -110,11 +110,8 @@ class Backend(AttentionBackend):
             out, lse = decode(pair, cache, layout, softmax_scale=layer.scaling, return_lse=True)
             return out.view(len(q), -1), lse.view(len(q), -1) / math.log(2)  # SGLang merges in base 2
         mask = self.trees[: shape[0]] if self.trees is not None and mode.is_target_verify() else None
-        out = (
-            decode(pair, cache, layout, softmax_scale=layer.scaling, mask=mask, new=new)
-            .flatten(2)
-            .flatten(0, 1)
-        )
+        out = decode(pair, cache, layout, softmax_scale=layer.scaling, mask=mask, new=new)
+        out = out.flatten(2).flatten(0, 1)
         # Data parallelism can pad a draft's batch after its layout was made.
         return out if rows == len(q) else torch.nn.functional.pad(out, (0, 0, 0, len(q) - rows))
 
