@@ -22,7 +22,7 @@ LARGEST_SINK = 1e38  # a larger one counts as this, since an LSE of +inf would t
 
 @dataclass(slots=True)
 class Call:
-    """The arguments of `decode`. Each tensor and flag here is an option, which a back end must list.
+    """The arguments of `decode` but `new`. Each tensor and flag is an option, which a back end must list.
 
     A new one goes last but for `out` and `lse`, since the operators of torch.compile take them in this order.
     """
