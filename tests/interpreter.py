@@ -21,9 +21,10 @@ from triton.runtime.interpreter import (
 )
 
 from mixed_mla.backends import triton as backend
-from mixed_mla.backends.triton import attend, jit, masks, partials, plan, schedule
+from mixed_mla.backends.triton import empties, jit, masks, partials, pieces, plan, schedule
 from mixed_mla.formats.elements import E2M1_SIZES as E2M1
 
+LOOPING = empties, masks, partials, pieces, schedule
 DTYPES = {
     tl.bfloat16: torch.bfloat16,
     tl.float16: torch.float16,
@@ -62,7 +63,7 @@ def _gfx950_conversion(text, constraints, arguments, dtype, **_):
     )
 
 
-def loop(*bounds):
+def loop(*bounds, **_):
     """A compiled loop counts in tensors."""
     return (tl.full([], i, tl.int32) for i in range(*bounds))
 
@@ -83,7 +84,8 @@ def _interpreting():
             mock.patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: _rewritten(f.fn)(*a, **k)),
             mock.patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.item())),
             mock.patch.object(tl, "inline_asm_elementwise", _gfx950_conversion),
-            *(mock.patch.object(module, "range", loop) for module in (attend, masks, partials, schedule)),
+            *(mock.patch.object(module, "range", loop) for module in LOOPING),
+            mock.patch.object(tl, "range", loop),
             mock.patch.object(
                 interpreter.interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False)
             ),

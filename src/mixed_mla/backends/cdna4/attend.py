@@ -20,8 +20,11 @@ DIES = gl.constexpr(8)  # programs are dealt to them in turn, and each has an L2
 @gluon.jit
 def place_in_crew(s: Sizes, C: gl.constexpr) -> gl.tuple:
     """This program's worker, and its number there. A crew reads the same tokens, so it shares a die."""
-    block = quotient(gl.program_id(0) // DIES, s.crew) * DIES
-    index, width = gl.program_id(0) - block * s.crew.value, gl.minimum(s.workers - block, DIES)
+    block = quotient(gl.program_id(0) // DIES, s.planned.size) * DIES
+    index, width = (
+        gl.program_id(0) - block * s.planned.size.value,
+        gl.minimum(s.planned.workers - block, DIES),
+    )
     return uniform(block + index % width, C), uniform(index // width, C)
 
 
@@ -31,7 +34,7 @@ def attend_cdna4(
 ) -> None:
     worker, member = place_in_crew(s, C)
     numbers = gl.arange(0, SURVEY, gl.BlockedLayout([1], [64], [WAVES], [0]))
-    share, at, number, end = find_share(t, s, worker, numbers, C)
+    share, at, number, end, _ = find_share(t, s, s.planned, worker, numbers, C)
     row = worker * 0  # the first of the next pass
     while tl.condition((number < end) & (at < (worker + 1) * share), disable_licm=True):
         request = read_request(t, s, number, C)
@@ -56,7 +59,7 @@ def attend_cdna4(
             if stop > 0:
                 own = tokens_of(t, s, request, start, stop, C)
                 result, lse = attend_split(t, s, request, split, own, softmax_scale, C)
-            deliver(t, s, split, first * s.crew.value + member, counters, result, lse, C)
+            deliver(t, s, split, first * s.planned.size.value + member, counters, result, lse, C)
         at += gl.where(rows > 0, 1 + tiles, 0)
-        more = rows > s.crew.value * ROWS
-        row, number = gl.where(more, row + s.crew.value * ROWS, 0), gl.where(more, number, number + 1)
+        more = rows > s.planned.size.value * ROWS
+        row, number = gl.where(more, row + s.planned.size.value * ROWS, 0), gl.where(more, number, number + 1)

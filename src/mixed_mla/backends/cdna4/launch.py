@@ -17,12 +17,14 @@ def variant_of(spec: Spec) -> Variant:
 
 class Launcher(Binder):
     def __init__(self, spec: Spec) -> None:
-        super().__init__(spec, plan, variant_of(spec))
+        super().__init__(spec, plan, [variant_of(spec)])
 
     def summary(self, sizes: contract.Sizes) -> str:
-        variant, own = self.shape, self.own_sizes(sizes)
+        variant = self.shape_for(sizes)
+        own = self.own_sizes(variant, sizes)
         return (
             f"{variant.format.name} on gfx950, addressing by {variant.mode}, tiles of {variant.tokens} "
-            f"tokens by {ROWS.value} query rows; {programs_of(own)} programs in crews of {own.crew.value} "
-            f"take {self.spec.shares}{'' if variant.runs else ', and look up each token'}"
+            f"tokens by {ROWS.value} query rows; {programs_of(own)} programs in crews of "
+            f"{own.planned.size.value} take {self.spec.shares}"
+            f"{'' if variant.runs else ', and look up each token'}"
         )

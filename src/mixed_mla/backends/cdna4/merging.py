@@ -23,7 +23,7 @@ COUNTER_BYTES = gl.constexpr(128)  # a cache line for each program
 def _cells(t: Tensors, s: Sizes, first_program: gl.tensor, rank: gl.tensor) -> gl.tuple:
     """A program has two partials: of a request that it continues, and of one that it starts."""
     start = pointer(
-        t.scratch + (2 * (first_program + rank * s.crew.value) + (rank == 0)) * PARTIAL_BYTES,
+        t.scratch + (2 * (first_program + rank * s.planned.size.value) + (rank == 0)) * PARTIAL_BYTES,
         gl.float32,
         True,
     )
@@ -76,7 +76,7 @@ def deliver(
             gl.amd.cdna4.buffer_store(lse, start, lse_cells)
             gl.amd.cdna4.async_copy.wait_group(0)  # a barrier that also waits for every wave's stores
             counter = pointer(
-                counters + (first_program + (leader + step) * s.crew.value) * COUNTER_BYTES, gl.int32
+                counters + (first_program + (leader + step) * s.planned.size.value) * COUNTER_BYTES, gl.int32
             )
             last = uniform(gl.atomic_add(counter, 1, sem="acq_rel", scope="gpu"), C) == members - 1
             if last:

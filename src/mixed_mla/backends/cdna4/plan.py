@@ -18,9 +18,14 @@ from .shapes import WAVES, Variant
 COMPILER = {"num_warps": WAVES.value, "waves_per_eu": 2, "enable_fp_fusion": False}
 
 
-def divide(variant: Variant, requests: int, queries: int, heads: int, device: torch.device) -> dict[str, Any]:
+def divide(
+    variant: Variant, requests: int, queries: int, heads: int, device: torch.device, packed: bool = True
+) -> dict[str, Any]:
+    """Its crews are the planned ones, packed or not."""
     programs = describe(device)[1] * variant.format.programs_per_cu
-    return divide_among(programs, requests, queries, heads) | {"stretch": 0}  # softmax.py needs none
+    return divide_among(programs, variant.rows, requests, queries, heads) | {
+        "stretch": 0
+    }  # softmax.py needs none
 
 
 def scratch_bytes(variant: Variant, sizes: Sizes) -> int:

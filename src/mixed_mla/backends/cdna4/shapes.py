@@ -5,6 +5,8 @@ from typing import Any
 
 from triton.experimental.gluon import language as gl
 
+from ..triton.shapes import ROWS
+
 LATENT, ROTARY = gl.constexpr(512), gl.constexpr(64)
 WAVES = gl.constexpr(
     4
@@ -49,6 +51,8 @@ class Variant:
     runs: bool = True  # whether a span's tokens lie at even steps. If not, each token is looked up
 
     amd = True
+    rows = ROWS.value
+    fills_empty = False  # an empty request takes steps, as any other
 
     @property
     def tokens(self) -> int:

@@ -54,6 +54,13 @@ def divisor(value: int) -> Divisor:
     return Divisor(value, -(-(1 << shift) // value), shift)
 
 
+class Crews(NamedTuple):
+    """A way to group the programs: see schedule.py."""
+
+    workers: tl.int32
+    size: Divisor  # programs to a worker
+
+
 class Sizes(NamedTuple):
     """What the shapes of a call decide."""
 
@@ -63,9 +70,8 @@ class Sizes(NamedTuple):
     queries: tl.int32  # in all requests
     slots: tl.int32
     pages: tl.int32
-    workers: tl.int32  # see schedule.py
-    crew: Divisor
-    team: tl.int32  # workers to a request, or 0 if there are too few
+    planned: Crews  # for the average request
+    small: Crews  # for one query, where a packed q's requests may be unlike the average
     stretch: tl.int32  # tokens, in whole tiles: see stretches.py
     data: SlotStrides
     rope: SlotStrides
@@ -82,7 +88,6 @@ class Sizes(NamedTuple):
     page_size: Divisor = Divisor()
     last_page: tl.int32 = 0  # whether `lengths` counts only the tokens of the last page
     causal: tl.int32 = 1
-    invariant: tl.int32 = 0
 
 
 class Options(NamedTuple):

@@ -27,12 +27,12 @@ def slot_strides(pool: Pool) -> tuple[SlotStrides, ...]:
 
 
 class Binder:
-    """A `Launcher` but for its summary. `plan` is a module like plan.py, and `shape` its constant."""
+    """A `Launcher` but for its summary. `plan` is a module like plan.py, and `shapes` its constants."""
 
-    def __init__(self, spec: Spec, plan: ModuleType, shape: Any) -> None:
+    def __init__(self, spec: Spec, plan: ModuleType, shapes: list[Any]) -> None:
         pool = spec.pool
         data, rope, scales = slot_strides(pool)
-        self.spec, self.plan, self.shape = spec, plan, shape
+        self.spec, self.plan, self.shapes = spec, plan, shapes
         self.rotary_offset = pool.widths.latent * spec.q_dtype.itemsize
         self.sizes = partial(
             Sizes,
@@ -45,13 +45,15 @@ class Binder:
             page_size=divisor(pool.page_size),
             last_page=int(spec.kind == "page_list_last"),
             causal=int(spec.masks),
-            invariant=int("batch_invariant" in spec.options),
         )
 
-    def own_sizes(self, sizes: contract.Sizes) -> Sizes:
+    def shape_for(self, sizes: contract.Sizes) -> Any:
+        return self.shapes[0]
+
+    def own_sizes(self, shape: Any, sizes: contract.Sizes) -> Sizes:
         spec = self.spec
         return self.sizes(
-            **self.plan.divide(self.shape, sizes.requests, sizes.queries, spec.heads, spec.device),
+            **self.plan.divide(shape, sizes.requests, sizes.queries, spec.heads, spec.device, not spec.q_len),
             q=RowStrides(*sizes.q),
             q_rope=RowStrides(*sizes.q_rope),
             out=RowStrides(*sizes.out),
@@ -59,13 +61,16 @@ class Binder:
         )
 
     def scratch_bytes(self, sizes: contract.Sizes) -> int:
-        return self.plan.scratch_bytes(self.shape, self.own_sizes(sizes))
+        shape = self.shape_for(sizes)
+        return self.plan.scratch_bytes(shape, self.own_sizes(shape, sizes))
 
     def warm_up(self, sizes: contract.Sizes) -> None:
-        self.plan.launcher(self.shape, self.own_sizes(sizes), self.spec.device)
+        for shape in self.shapes:
+            self.plan.launcher(shape, self.own_sizes(shape, sizes), self.spec.device)
 
     def bind(self, sizes: contract.Sizes) -> Launch:
-        own = self.own_sizes(sizes)
+        shape = self.shape_for(sizes)
+        own = self.own_sizes(shape, sizes)
 
         @lru_cache(maxsize=1)  # a step's layers share a layout
         def over(layout: Addressing) -> jit.Launch:
@@ -76,9 +81,9 @@ class Binder:
                 list_step=layout.indices.strides[-1] if layout.indices else 0,
                 list_length=layout.indices.shape[-1] if layout.indices else 0,
             )
-            return self.plan.launcher(self.shape, whole, self.spec.device)
+            return self.plan.launcher(shape, whole, self.spec.device)
 
-        return partial(self._launch, over, self.plan.scratch_bytes(self.shape, own), sizes.mask)
+        return partial(self._launch, over, self.plan.scratch_bytes(shape, own), sizes.mask)
 
     def _launch(
         self,

@@ -2,22 +2,32 @@
 
 from typing import Any
 
-from .arguments import Sizes, divisor
-from .shapes import ROWS
+from .arguments import Crews, Sizes, divisor
 
-MAX_CREW = 32  # programs: 128 heads of 4 queries in one pass
+MAX_CREW = 32  # programs: at 16 rows each, 128 heads of 4 queries in one pass
 
 
-def divide_among(programs: int, requests: int, queries: int, heads: int) -> dict[str, Any]:
-    """The fields of `Sizes` that share out the work. A packed q is served as its average request would be."""
-    rows = max(-(-queries // requests), 1) * heads
-    needed = -(-rows // ROWS.value)
+def average_rows(requests: int, queries: int, heads: int) -> int:
+    """A packed q is planned for as its average request would be."""
+    return max(-(-queries // requests), 1) * heads
+
+
+def crews_for(programs: int, rows: int, program_rows: int) -> Crews:
+    needed = -(-rows // program_rows)
     passes = -(-needed // min(MAX_CREW, programs))
     crew = -(-needed // passes)
-    workers = programs // crew
+    return Crews(programs // crew, divisor(crew))
+
+
+def divide_among(
+    programs: int, program_rows: int, requests: int, queries: int, heads: int, uneven: bool = False
+) -> dict[str, Any]:
+    """The fields of `Sizes` that share out the work. `uneven` lets the kernel choose smaller crews."""
+    planned = crews_for(programs, average_rows(requests, queries, heads), program_rows)
+    small = crews_for(programs, heads, program_rows) if uneven else planned
     given = {"requests": requests, "queries": queries, "heads": divisor(heads)}
-    return given | {"workers": workers, "crew": divisor(crew), "team": workers // requests}
+    return given | {"planned": planned, "small": small}
 
 
 def programs_of(sizes: Sizes) -> int:
-    return sizes.workers * sizes.crew.value
+    return max(crews.workers * crews.size.value for crews in (sizes.planned, sizes.small))

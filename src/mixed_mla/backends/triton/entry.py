@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from .division import average_rows
 from .elements import BF16
 from .formats import TRAITS
 from .jit import Launch, describe
-from .plan import divide, launcher
+from .plan import divide, fitted, launcher
 from .shapes import Shape
 from .task import TASK_LATENT, TASK_ROTARY, TaskShape, solve
 
@@ -19,6 +20,7 @@ FORMAT = "fp8"  # which of the task's caches to read: "bf16", "fp8" or "mxfp4"
 def prepare(task: TaskShape) -> Launch:
     arch = describe(task.device)[0]
     shape = Shape(arch, TRAITS[task.format], TASK_LATENT, TASK_ROTARY, query=BF16, result=BF16)
+    shape = fitted(shape, average_rows(task.batch, task.queries, task.heads))
     division = divide(shape, task.batch, task.queries, task.heads, task.device)
     return launcher(shape, task.sizes(division), task.device)
 

@@ -12,10 +12,10 @@ from ..contract import Spec, Transfer, address, cache_addresses
 from . import jit, merging, plan, quantize
 from .arguments import divisor
 from .binding import Binder, slot_strides
-from .division import programs_of
+from .division import average_rows, programs_of
 from .elements import BF16, E4M3, E4M3_FNUZ, FP16, FP32
 from .formats import TRAITS
-from .shapes import ROWS, Shape
+from .shapes import Shape
 from .words import LONGEST_STEP
 
 ELEMENT_OF = {
@@ -27,7 +27,8 @@ ELEMENT_OF = {
 }
 
 
-def shape_of(spec: Spec) -> Shape:
+def shape_of(spec: Spec, rows: int) -> Shape:
+    """For requests of so many rows."""
     pool, mode = spec.pool, spec.mode
     shape = Shape(
         arch=jit.describe(spec.device)[0],
@@ -41,7 +42,9 @@ def shape_of(spec: Spec) -> Shape:
         aligned=not spec.unaligned,
         sinks="sinks" in spec.options,
         masked="mask" in spec.options,
+        invariant="batch_invariant" in spec.options,
     )
+    shape = plan.fitted(shape, rows)
     runs = pool.page_size % shape.tokens == 0 if mode == "pages" else mode == "contiguous" and pool.unbroken
     near = all(pool.strides(facts)[1] < LONGEST_STEP.value for facts in pool.token_tensors)
     return replace(shape, runs=runs and near)
@@ -49,14 +52,23 @@ def shape_of(spec: Spec) -> Shape:
 
 class Launcher(Binder):
     def __init__(self, spec: Spec) -> None:
-        super().__init__(spec, plan, shape_of(spec))
+        """Only a packed q's rows follow the batch, and under batch invariance not even those may."""
+        shapes = [shape := shape_of(spec, spec.heads * (1 if spec.mode == "slots" else spec.q_len or 1))]
+        if not spec.q_len and not shape.invariant:
+            shapes += [shape_of(spec, rows) for rows in shape.heights if rows > shape.rows]
+        super().__init__(spec, plan, shapes)
+
+    def shape_for(self, sizes: contract.Sizes) -> Shape:
+        return plan.tallest(self.shapes, average_rows(sizes.requests, sizes.queries, self.spec.heads))
 
     def summary(self, sizes: contract.Sizes) -> str:
-        shape, own = self.shape, self.own_sizes(sizes)
+        shape = self.shape_for(sizes)
+        own = self.own_sizes(shape, sizes)
+        shares = "pieces of a size that only the length decides" if shape.invariant else self.spec.shares
         return (
             f"{self.spec.pool.format.name} on {shape.arch}, addressing by {shape.mode}, tiles of "
-            f"{shape.tokens} tokens by {ROWS.value} query rows; {programs_of(own)} programs in crews "
-            f"of {own.crew.value} take {self.spec.shares}"
+            f"{shape.tokens} tokens by {shape.rows} query rows; {programs_of(own)} programs in crews "
+            f"of {own.planned.size.value} take {shares}"
         )
 
 

@@ -6,7 +6,6 @@ import triton.language as tl
 from .arguments import Options, Sizes, pointer, quotient
 from .rows import Split
 from .schedule import MAX_LENGTH, Request
-from .shapes import ROWS
 from .words import Place
 
 
@@ -31,7 +30,7 @@ def hide_by_triangle(
     C: tl.constexpr,
 ) -> tl.tensor:
     """The request's first query sees `seen` tokens, and each later one sees one more."""
-    later = quotient(split.first_row + tl.arange(0, ROWS), s.heads)
+    later = quotient(split.first_row + tl.arange(0, C.rows), s.heads)
     ends = tl.minimum(seen + tl.minimum(later, MAX_LENGTH - 1), stop) - first
     return tl.where(tl.arange(0, C.tokens)[None, :] < ends[:, None], scores, float("-inf"))
 
@@ -45,7 +44,10 @@ def hide_by_mask(
 
     It is read a query at a time: a load as large as the scores would pull the whole softmax into its layout.
     """
-    tokens, queries = first + tl.arange(0, C.tokens), quotient(split.first_row + tl.arange(0, ROWS), s.heads)
+    tokens, queries = (
+        first + tl.arange(0, C.tokens),
+        quotient(split.first_row + tl.arange(0, C.rows), s.heads),
+    )
     scores = tl.where(tokens[None, :] < stop, scores, float("-inf"))
     own = pointer(o.mask + split.entry.to(tl.int64) * o.mask_entry, tl.int8)
     cells, drafts = own + (tokens - seen).to(tl.int64) * o.mask_token, (tokens >= seen) & (tokens < stop)

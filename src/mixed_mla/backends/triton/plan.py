@@ -1,6 +1,6 @@
 """The two launches of a decode call."""
 
-from functools import cache
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from .arguments import NO_OPTIONS, Options, Sizes, Tensors
 from .attend import attend
 from .division import divide_among, programs_of
 from .jit import Launch, describe, load
-from .partials import COMBINERS, combine, partial_bytes
+from .partials import COMBINER_ROWS, combine
+from .pieces import attend_pieces, fold
 from .shapes import Shape
-from .stretches import STRETCH, carry_bytes
+from .stretches import STRETCH
 
 SIMDS = 4  # in one of AMD's SMs
 SM_REGISTERS = 1 << 16  # in one of NVIDIA's, which gives them to a thread by eights
@@ -27,41 +28,40 @@ def register_limit(shape: Shape) -> dict[str, int]:
 
 def kernels(shape: Shape) -> list[tuple[Any, dict[str, Any]]]:
     """Each with its compiler's options."""
-    matrices = {"matrix_instr_nonkdim": 16} if shape.amd else {}
-    overlap = {"launch_pdl": True} if shape.overlaps else {}
-    return [
-        (
-            attend,
-            {
-                "num_warps": shape.tiling.warps,
-                "num_stages": shape.tiling.stages,
-                **matrices,
-                **register_limit(shape),
-            },
-        ),
-        (combine, {"num_warps": 1, "num_stages": 1, **overlap}),
-    ]
+    first = {"num_warps": shape.tiling.warps, "num_stages": shape.tiling.stages, **register_limit(shape)}
+    first |= {"matrix_instr_nonkdim": 16} if shape.amd else {}
+    second = {"num_warps": 1, "num_stages": 1} | ({"launch_pdl": True} if shape.overlaps else {})
+    if shape.invariant:
+        unfused = {"enable_fp_fusion": False}
+        return [(attend_pieces, first | unfused), (fold, second | unfused)]
+    return [(attend, first), (combine, second)]
 
 
-def divide(shape: Shape, requests: int, queries: int, heads: int, device: torch.device) -> dict[str, Any]:
+def tallest(shapes: list[Shape], rows: int) -> Shape:
+    """Of those whose programs a request of so many rows would more than half fill. Or else the first."""
+    return next((shape for shape in reversed(shapes) if shape.rows < 2 * rows), shapes[0])
+
+
+def fitted(shape: Shape, rows: int) -> Shape:
+    return tallest([replace(shape, rows=height) for height in shape.heights], rows)
+
+
+def divide(
+    shape: Shape, requests: int, queries: int, heads: int, device: torch.device, packed: bool = True
+) -> dict[str, Any]:
     programs = describe(device)[1] * shape.tiling.programs_per_sm
-    return divide_among(programs, requests, queries, heads) | {"stretch": STRETCH}
-
-
-@cache
-def bytes_per_program(latent: int) -> int:
-    """Kept, since a constexpr function takes microseconds."""
-    return 2 * partial_bytes(latent) + carry_bytes(latent)
+    return divide_among(programs, shape.rows, requests, queries, heads, packed) | {"stretch": STRETCH}
 
 
 def scratch_bytes(shape: Shape, sizes: Sizes) -> int:
-    return programs_of(sizes) * bytes_per_program(shape.latent)
+    return programs_of(sizes) * shape.room.size
 
 
 def launcher(shape: Shape, sizes: Sizes, device: torch.device) -> Launch:
     """The launch takes addresses by the names of `Tensors`. Scratch memory is optional."""
     start, finish = (load(function, shape, device, **flags) for function, flags in kernels(shape))
     programs, size = programs_of(sizes), scratch_bytes(shape, sizes)
+    finishers = shape.rows if shape.invariant else shape.rows // COMBINER_ROWS  # for each program
 
     def launch(
         softmax_scale: float, scratch: int = 0, options: Options = NO_OPTIONS, /, **addresses: int
@@ -71,7 +71,6 @@ def launcher(shape: Shape, sizes: Sizes, device: torch.device) -> Launch:
             scratch = buffer.data_ptr()
         tensors = Tensors(**addresses, scratch=scratch)
         start((programs, 1, 1), tensors, sizes, softmax_scale, options)
-        if not sizes.invariant:
-            finish((programs, COMBINERS.value, 1), tensors, sizes)
+        finish((programs, finishers, 1), tensors, sizes, options)
 
     return launch

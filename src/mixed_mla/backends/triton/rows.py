@@ -7,8 +7,9 @@ import triton.language as tl
 
 from .arguments import RowStrides, Sizes, Tensors, pointer, quotient
 from .elements import exponent_of, power_of_two
-from .planes import deinterleave
-from .shapes import ROWS
+from .planes import deinterleave, interleave
+from .schedule import Request
+from .scratch import room_of
 
 LN_2 = tl.constexpr(0.6931471805599453)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -32,6 +33,22 @@ class Query(NamedTuple):
 
 
 @triton.jit
+def split_of(
+    request: Request,
+    first_row: tl.tensor,
+    left: tl.tensor,
+    workers: tl.tensor,
+    rank: tl.tensor,
+    C: tl.constexpr,
+) -> Split:
+    """`left` counts the request's rows from that one on."""
+    zero = first_row * 0
+    return Split(
+        zero + workers, zero + rank, request.entry, request.first_query, first_row, tl.minimum(left, C.rows)
+    )
+
+
+@triton.jit
 def row_offset(s: Sizes, strides: RowStrides, split: Split, row: tl.tensor) -> tl.tensor:
     query = quotient(split.first_row + row, s.heads)
     head = split.first_row + row - query * s.heads.value
@@ -52,7 +69,7 @@ def store_lse(
 
 @triton.jit
 def cells_of(rows: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """`[ROWS, COLUMNS / RUN, RUN]`. Triton then gives a thread one row, and so one address to work out."""
+    """`[rows, COLUMNS / RUN, RUN]`. Triton then gives a thread one row, and so one address to work out."""
     STEP: tl.constexpr = min(RUN, COLUMNS)
     columns = STEP * tl.arange(0, COLUMNS // STEP)[None, :, None] + tl.arange(0, STEP)[None, None, :]
     return rows[:, None, None] + columns
@@ -60,7 +77,7 @@ def cells_of(rows: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def flat(cells: tl.tensor) -> tl.tensor:
-    return cells.reshape(ROWS, cells.shape[1] * cells.shape[2])
+    return cells.reshape(cells.shape[0], cells.shape[1] * cells.shape[2])
 
 
 @triton.jit
@@ -68,7 +85,16 @@ def store_rows(
     addresses: tl.tensor, first: tl.constexpr, values: tl.tensor, real: tl.tensor, C: tl.constexpr
 ) -> None:
     cells = cells_of(pointer(addresses, C.result.cell, C.aligned) + first, values.shape[1])
-    tl.store(cells, values.reshape(ROWS, values.shape[1] // RUN, RUN), real[:, None, None])
+    tl.store(cells, values.reshape(C.rows, values.shape[1] // RUN, RUN), real[:, None, None])
+
+
+@triton.jit
+def store_sums(
+    addresses: tl.tensor, sums: tl.tuple, factor: tl.tensor, real: tl.tensor, C: tl.constexpr
+) -> None:
+    for group in tl.static_range(len(sums)):
+        values = interleave([(plane * factor[:, None]).to(C.result.cell) for plane in sums[group]])
+        store_rows(addresses, group * C.group_width, values, real, C)
 
 
 @triton.jit
@@ -89,7 +115,7 @@ def as_operands(x: tl.tensor, OPERAND: tl.constexpr, PLANES: tl.constexpr, C: tl
 
 @triton.jit
 def largest_of(groups: tl.tuple, rotary: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Each row's largest size, `[ROWS, 1, 1]`."""
+    """Each row's largest size, `[rows, 1, 1]`."""
     top = tl.abs(rotary)
     if top.shape[2] < RUN:
         top = tl.max(top, 2, keep_dims=True)
@@ -99,9 +125,24 @@ def largest_of(groups: tl.tuple, rotary: tl.tensor, C: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def through_memory(address: tl.tensor, planes: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """Triton lets wgmma read a left operand from shared memory only if it comes straight from a load."""
+    COLUMNS: tl.constexpr = planes[0].shape[1]
+    offsets = tl.arange(0, C.rows)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    cells = pointer(address, planes[0].dtype, True) + offsets
+    for j in tl.static_range(len(planes)):
+        tl.store(cells + j * C.rows * COLUMNS, planes[j])
+    tl.debug_barrier()
+    loaded: tl.tuple = ()
+    for j in tl.static_range(len(planes)):
+        loaded += (tl.load(cells + j * C.rows * COLUMNS),)
+    return loaded
+
+
+@triton.jit
 def load_query(t: Tensors, s: Sizes, split: Split, C: tl.constexpr) -> tl.tuple:
     """The `Query`, and each row's true value over that."""
-    row = tl.minimum(tl.arange(0, ROWS), split.rows - 1)
+    row = tl.minimum(tl.arange(0, C.rows), split.rows - 1)
     latent = t.q + row_offset(s, s.q, split, row)
     BYTES: tl.constexpr = C.group_width * C.query.bits // 8
     if C.format.tail:
@@ -109,9 +150,9 @@ def load_query(t: Tensors, s: Sizes, split: Split, C: tl.constexpr) -> tl.tuple:
     elif C.rotary:
         rotary = load_rows(t.q_rope + row_offset(s, s.q_rope, split, row), C.rotary, C)
     else:
-        rotary = tl.zeros([ROWS, 1, RUN], tl.float32)  # which no product takes
+        rotary = tl.zeros([C.rows, 1, RUN], tl.float32)  # which no product takes
     groups = [load_rows(latent + group * BYTES, C.group_width, C) for group in C.group_numbers]
-    exponent = tl.zeros([ROWS, 1, 1], tl.int32)
+    exponent = tl.zeros([C.rows, 1, 1], tl.int32)
     if C.query.full_range and not C.format.operand.full_range:  # bring the row's largest value to 2^14
         exponent = tl.maximum(exponent_of(largest_of(groups, rotary, C)) - 14, -100)
     factor = power_of_two(-exponent)
@@ -120,4 +161,10 @@ def load_query(t: Tensors, s: Sizes, split: Split, C: tl.constexpr) -> tl.tuple:
         planes = as_operands(rotary * factor, C.format.operand, C.rotary_planes, C)
     else:
         planes = as_operands(rotary * factor, C.format.rotary, 1, C)
-    return Query(groups, planes), power_of_two(exponent).reshape(ROWS)
+    if C.warpgroups:
+        room = room_of(t, tl.program_id(0), C) + C.room.query_at
+        GROUP: tl.constexpr = 2 * C.rows * C.group_width  # bytes
+        groups = [through_memory(room + group * GROUP, groups[group], C) for group in C.group_numbers]
+        if C.rotary + C.format.tail:
+            planes = through_memory(room + C.groups * GROUP, planes, C)
+    return Query(groups, planes), power_of_two(exponent).reshape(C.rows)

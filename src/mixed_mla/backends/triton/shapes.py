@@ -1,14 +1,16 @@
 """What a decode kernel is compiled for, and its tile on each architecture."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import triton.language as tl
 
 from .elements import Element
+from .scratch import Room
 from .traits import Decoder, Traits, is_amd, sm_of
 
-ROWS = tl.constexpr(16)  # query rows to a program: the M of the smallest matrix instruction
+ROWS = tl.constexpr(16)  # the fewest query rows to a program: the M of the smallest matrix instruction
 LEAST_DEPTH = 16  # columns: its K
 
 
@@ -45,6 +47,11 @@ TILINGS = {
     },
 }
 
+# By query rows, at a latent width of 512: for 16-bit values, for packed ones, and under `scaled_products`.
+TALL_TILINGS: dict[str, dict[int, tuple[Tiling | None, ...]]] = {
+    "sm_90": {64: (Tiling(32, 4, 1, 8), Tiling(64, 3, 1, 8), None)},
+}
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -62,6 +69,10 @@ class Shape:
     aligned: bool = True  # whether the rows of q and out start on multiples of 16 bytes
     sinks: bool = False
     masked: bool = False  # whether a mask stands in for the causal triangle
+    invariant: bool = False  # whether a request's bits must not depend on the batch
+    rows: int = ROWS.value  # of the query, to a program: one of `heights`
+
+    fills_empty = True  # empty requests take no steps: see empties.py
 
     @property
     def amd(self) -> bool:
@@ -72,11 +83,41 @@ class Shape:
         """Whether a kernel can be launched while the one before it drains."""
         return sm_of(self.arch) >= 90
 
+    @cached_property
+    def _tilings(self) -> dict[int, Tiling]:
+        """By rows. B200 and B300 have sm_90's shared memory. Other cards take the tiles that need least."""
+        other = "gfx942" if self.amd else "sm_90" if self.arch.startswith("sm_10") else "sm_80"
+        packed = self.format.element.bits < 16
+        tilings = {ROWS.value: TILINGS.get(self.arch, TILINGS[other])[self.latent][packed]}
+        operands = self.format.operand, self.format.rotary or self.format.operand
+        if self.latent == 512 and all(self.query.mantissa_bits <= x.mantissa_bits for x in operands):
+            for rows, tall in TALL_TILINGS.get(self.arch, {}).items():
+                if tiling := tall[packed + self.format.scaled_products]:
+                    tilings[rows] = tiling
+        return tilings
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        """The rows that a program can take, fewest first."""
+        return tuple(self._tilings)
+
     @property
     def tiling(self) -> Tiling:
-        """B200 and B300 have sm_90's shared memory. Other cards take the tiles that need least."""
-        other = "gfx942" if self.amd else "sm_90" if self.arch.startswith("sm_10") else "sm_80"
-        return TILINGS.get(self.arch, TILINGS[other])[self.latent][self.format.element.bits < 16]
+        return self._tilings[self.rows]
+
+    @property
+    def warpgroups(self) -> bool:
+        """Whether the products are wgmma's, which reads its operands from shared memory."""
+        return self.rows == 64 and self.arch == "sm_90"
+
+    @cached_property
+    def room(self) -> Room:
+        return Room(self.rows, self.latent, (self.latent + self.rotary) * self.warpgroups, self.invariant)
+
+    @property
+    def lone_step(self) -> float:
+        """The time of a tile that a program reads alone, over that of one which its crew shares."""
+        return 1.5 if self.format.element.bits == 16 and self.rows == ROWS.value else 1.0
 
     @property
     def tokens(self) -> int:

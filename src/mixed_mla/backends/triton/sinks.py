@@ -5,16 +5,16 @@ import triton.language as tl
 
 from .arguments import Options, Sizes, pointer, quotient
 from .rows import LOG2_E, Split
-from .shapes import ROWS
 
 LARGEST_SINK = tl.constexpr(1e38)  # the contract's, which `mixed-mla export` cannot take along
 
 
 @triton.jit
-def add_sinks(o: Options, s: Sizes, split: Split, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
+def add_sinks(
+    o: Options, s: Sizes, split: Split, row: tl.tensor, peak: tl.tensor, total: tl.tensor
+) -> tl.tuple:
     """The new peak and total, and the decay of the sums. Only a request's first split has the sinks."""
-    row = split.first_row + tl.arange(0, ROWS)
-    head = row - quotient(row, s.heads) * s.heads.value
+    head = split.first_row + row - quotient(split.first_row + row, s.heads) * s.heads.value
     sinks = tl.load(pointer(o.sinks, tl.float32) + head, split.rank == 0, float("-inf")) * LOG2_E
     # This comes after the product, lest that fuse with the difference below, and a large sink less itself
     # not be 0.

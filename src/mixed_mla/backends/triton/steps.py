@@ -6,7 +6,6 @@ import triton.language as tl
 from .arguments import Sizes, Tensors
 from .elements import exponent_of
 from .rows import Query
-from .shapes import ROWS
 from .tiles import Tile, load_rotary
 from .words import Place
 
@@ -14,9 +13,12 @@ LEAST_SCALE = tl.constexpr(2.0**-63)  # for a token whose scales are all smaller
 
 
 @triton.jit
-def add_scores(scores: tl.tensor, query: tl.tuple, keys: tl.tuple) -> tl.tensor:
+def add_scores(scores: tl.tensor, query: tl.tuple, keys: tl.tuple, C: tl.constexpr) -> tl.tensor:
     for j in tl.static_range(len(query)):
-        scores = tl.dot(query[j], keys[j % len(keys)].T, scores)
+        if C.warpgroups:  # if a product fed the next, both warpgroups would compute all of it
+            scores = tl.fma(tl.dot(query[j], keys[j % len(keys)].T), 1.0, scores)
+        else:
+            scores = tl.dot(query[j], keys[j % len(keys)].T, scores)
     return scores
 
 
@@ -24,24 +26,24 @@ def add_scores(scores: tl.tensor, query: tl.tuple, keys: tl.tuple) -> tl.tensor:
 def scores_of(
     t: Tensors, s: Sizes, query: Query, tile: Tile, place: Place, factors: tl.tuple, C: tl.constexpr
 ) -> tl.tuple:
-    """The scores, `[ROWS, tokens]`, and under `scaled_products` each token's largest scale.
+    """The scores, `[rows, tokens]`, and under `scaled_products` each token's largest scale.
 
     The rotary part is loaded where it is used: any sooner, it takes more registers.
     """
-    zeros, largest = tl.zeros([ROWS, C.tokens], tl.float32), tl.full([1, C.tokens], LEAST_SCALE, tl.float32)
+    zeros, largest = tl.zeros([C.rows, C.tokens], tl.float32), tl.full([1, C.tokens], LEAST_SCALE, tl.float32)
     if C.format.scaled_products:
         scores = zeros
         if C.format.tail:
-            scores = add_scores(scores, query.rotary, tile.tail)
+            scores = add_scores(scores, query.rotary, tile.tail, C)
         elif C.rotary:
-            scores = add_scores(scores, query.rotary, load_rotary(t, s, place, factors, C))
+            scores = add_scores(scores, query.rotary, load_rotary(t, s, place, factors, C), C)
         for g in tl.static_range(C.groups):
-            scores += add_scores(zeros, query.latent[g], tile.latent[g]) * tile.scales[g]
+            scores += add_scores(zeros, query.latent[g], tile.latent[g], C) * tile.scales[g]
             largest = tl.maximum(largest, tl.abs(tile.scales[g]))
     else:
-        scores = add_scores(zeros, query.latent[0], tile.latent[0])
+        scores = add_scores(zeros, query.latent[0], tile.latent[0], C)
         if C.rotary:
-            scores = add_scores(scores, query.rotary, load_rotary(t, s, place, factors, C))
+            scores = add_scores(scores, query.rotary, load_rotary(t, s, place, factors, C), C)
     return scores, largest
 
 
@@ -60,9 +62,11 @@ def update_softmax(
 @triton.jit
 def no_sums(C: tl.constexpr) -> tl.tuple:
     """The planes of each group of columns, and then of the tail."""
-    sums = ((tl.zeros([ROWS, C.group_width // C.decoder.planes], tl.float32),) * C.decoder.planes,) * C.groups
+    sums = (
+        (tl.zeros([C.rows, C.group_width // C.decoder.planes], tl.float32),) * C.decoder.planes,
+    ) * C.groups
     if C.format.tail:
-        sums += ((tl.zeros([ROWS, C.format.tail], tl.float32),),)
+        sums += ((tl.zeros([C.rows, C.format.tail], tl.float32),),)
     return sums
 
 

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import Sizes, SlotStrides, Tensors, pointer, quotient
+from .arguments import Sizes, SlotStrides, Tensors, pointer, quotient, uniform
 from .planes import deinterleave, interleave
 from .schedule import Request
 from .words import Place, load_words
+
+SCAN = tl.constexpr(2048)  # ids that are searched for holes at once: DeepSeek's whole top-k
 
 
 class Tile(NamedTuple):
@@ -25,6 +27,17 @@ def positions(first: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def cells_of_ids(t: Tensors, s: Sizes, request: Request, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    own = (
+        t.indices
+        + request.entry.to(tl.int64) * s.lists.outer
+        + request.first_query.to(tl.int64) * s.lists.inner
+    )
+    entry = quotient(position, s.page_size) if C.mode == "pages" else position
+    return pointer(own + (request.first + entry).to(tl.int64) * s.list_step, tl.int64 if C.wide else tl.int32)
+
+
+@triton.jit
 def look_up(
     t: Tensors, s: Sizes, request: Request, first: tl.tensor, stop: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
@@ -33,15 +46,21 @@ def look_up(
     if C.mode == "contiguous":
         ids = request.first + position
     else:
-        own = (
-            t.indices
-            + request.entry.to(tl.int64) * s.lists.outer
-            + request.first_query.to(tl.int64) * s.lists.inner
-        )
-        entry = quotient(position, s.page_size) if C.mode == "pages" else position
-        at = own + (request.first + entry).to(tl.int64) * s.list_step
-        ids = tl.load(pointer(at, tl.int64 if C.wide else tl.int32), position < stop, 0)
+        ids = tl.load(cells_of_ids(t, s, request, position, C), position < stop, 0)
     return ids
+
+
+@triton.jit
+def trim_holes(
+    t: Tensors, s: Sizes, request: Request, start: tl.tensor, stop: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Where that range of a list of slots stops without its trailing -1s. Its first entry stays."""
+    last = start
+    while (stop > start) & (last == start):
+        position = stop - SCAN + tl.arange(0, SCAN)
+        ids = tl.load(cells_of_ids(t, s, request, position, C), position > start, -1)
+        last, stop = tl.max(tl.where(ids == -1, start, position)), stop - SCAN
+    return uniform(last + 1, C)
 
 
 @triton.jit
