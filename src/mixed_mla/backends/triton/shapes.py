@@ -106,6 +106,10 @@ class Shape:
         return self._tilings[self.rows]
 
     @property
+    def tall(self) -> bool:
+        return self.rows > ROWS.value
+
+    @property
     def warpgroups(self) -> bool:
         """Whether the products are wgmma's, which reads its operands from shared memory."""
         return self.rows == 64 and self.arch == "sm_90"

@@ -13,10 +13,21 @@ LEAST_SCALE = tl.constexpr(2.0**-63)  # for a token whose scales are all smaller
 
 
 @triton.jit
-def add_scores(scores: tl.tensor, query: tl.tuple, keys: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def apart(s: Sizes, product: tl.tensor) -> tl.tensor:
+    """The same, through a branch that is never taken, and past which Triton sees no other product."""
+    if s.requests < 0:
+        product = -product
+    return product
+
+
+@triton.jit
+def add_scores(s: Sizes, scores: tl.tensor, query: tl.tuple, keys: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """Of products that feed one another, Triton gives warps whole rows. In a tall tile, half would repeat."""
     for j in tl.static_range(len(query)):
-        if C.warpgroups:  # if a product fed the next, both warpgroups would compute all of it
+        if C.warpgroups:
             scores = tl.fma(tl.dot(query[j], keys[j % len(keys)].T), 1.0, scores)
+        elif C.tall and not C.amd:
+            scores += apart(s, tl.dot(query[j], keys[j % len(keys)].T))
         else:
             scores = tl.dot(query[j], keys[j % len(keys)].T, scores)
     return scores
@@ -34,16 +45,16 @@ def scores_of(
     if C.format.scaled_products:
         scores = zeros
         if C.format.tail:
-            scores = add_scores(scores, query.rotary, tile.tail, C)
+            scores = add_scores(s, scores, query.rotary, tile.tail, C)
         elif C.rotary:
-            scores = add_scores(scores, query.rotary, load_rotary(t, s, place, factors, C), C)
+            scores = add_scores(s, scores, query.rotary, load_rotary(t, s, place, factors, C), C)
         for g in tl.static_range(C.groups):
-            scores += add_scores(zeros, query.latent[g], tile.latent[g], C) * tile.scales[g]
+            scores += add_scores(s, zeros, query.latent[g], tile.latent[g], C) * tile.scales[g]
             largest = tl.maximum(largest, tl.abs(tile.scales[g]))
     else:
-        scores = add_scores(zeros, query.latent[0], tile.latent[0], C)
+        scores = add_scores(s, zeros, query.latent[0], tile.latent[0], C)
         if C.rotary:
-            scores = add_scores(scores, query.rotary, load_rotary(t, s, place, factors, C), C)
+            scores = add_scores(s, scores, query.rotary, load_rotary(t, s, place, factors, C), C)
     return scores, largest
 
 
