@@ -18,14 +18,10 @@ from .shapes import WAVES, Variant
 COMPILER = {"num_warps": WAVES.value, "waves_per_eu": 2, "enable_fp_fusion": False}
 
 
-def divide(
-    variant: Variant, requests: int, queries: int, heads: int, device: torch.device, packed: bool = True
-) -> dict[str, Any]:
-    """Its crews are the planned ones, packed or not."""
+def divide(variant: Variant, requests: int, queries: int, heads: int, device: torch.device) -> dict[str, Any]:
     programs = describe(device)[1] * variant.format.programs_per_cu
-    return divide_among(programs, variant.rows, requests, queries, heads) | {
-        "stretch": 0
-    }  # softmax.py needs none
+    division = divide_among(programs, variant.rows, requests, queries, heads)
+    return division | {"stretch": 0}  # softmax.py needs none
 
 
 def scratch_bytes(variant: Variant, sizes: Sizes) -> int:

@@ -14,17 +14,15 @@ from .stretches import carry_over, own_carry
 
 
 @triton.jit
-def set_out(t: Tensors, s: Sizes, o: Options, C: tl.constexpr) -> tl.tuple:
+def set_out(t: Tensors, s: Sizes, C: tl.constexpr) -> tl.tuple:
     """The crews, this program's worker and its first row in a pass, and then where `find_share` puts it."""
     clear_record(t, C)
     numbers = tl.arange(0, SURVEY)
-    crews = choose_crews(t, s, numbers, C)
+    crews = choose_crews(t, s, numbers, C) if C.uneven else s.planned
     worker = quotient(tl.program_id(0), crews.size)
     own_row = (tl.program_id(0) - worker * crews.size.value) * C.rows
     share, at, number, end, busy = find_share(t, s, crews, worker, numbers, C)
-    if busy < s.requests:
-        fill_empty(t, s, o, crews, worker, own_row, C)
-    return crews, worker, own_row, share, at, number, end
+    return crews, worker, own_row, share, at, number, end, busy
 
 
 @triton.jit
@@ -44,7 +42,7 @@ def next_pass(
 
 @triton.jit
 def attend(t: Tensors, s: Sizes, softmax_scale: tl.float32, o: Options, C: tl.constexpr) -> None:
-    crews, worker, own_row, share, at, number, end = set_out(t, s, o, C)
+    crews, worker, own_row, share, at, number, end, busy = set_out(t, s, C)
     row = worker * 0  # the first of the next pass
     done = worker * 0  # tokens, in the split's earlier stretches
     # What Triton would hoist out of this loop would spill.
@@ -72,3 +70,5 @@ def attend(t: Tensors, s: Sizes, softmax_scale: tl.float32, o: Options, C: tl.co
         done = tl.where(pauses, done + s.stretch, 0)
         if not pauses:
             at, number, row = next_pass(t, s, crews, at, number, row, rows, tiles, C)
+    if busy < s.requests:
+        fill_empty(t, s, o, crews, worker, own_row, C)

@@ -53,7 +53,7 @@ class Binder:
     def own_sizes(self, shape: Any, sizes: contract.Sizes) -> Sizes:
         spec = self.spec
         return self.sizes(
-            **self.plan.divide(shape, sizes.requests, sizes.queries, spec.heads, spec.device, not spec.q_len),
+            **self.plan.divide(shape, sizes.requests, sizes.queries, spec.heads, spec.device),
             q=RowStrides(*sizes.q),
             q_rope=RowStrides(*sizes.q_rope),
             out=RowStrides(*sizes.out),

@@ -43,6 +43,7 @@ def shape_of(spec: Spec, rows: int) -> Shape:
         sinks="sinks" in spec.options,
         masked="mask" in spec.options,
         invariant="batch_invariant" in spec.options,
+        uneven=not spec.q_len,
     )
     shape = plan.fitted(shape, rows)
     runs = pool.page_size % shape.tokens == 0 if mode == "pages" else mode == "contiguous" and pool.unbroken

@@ -6,6 +6,7 @@ import triton.language as tl
 from .arguments import Options, Sizes, Tensors, pointer
 from .masks import hide_unseen, seen_by_all
 from .partials import NO_PEAK
+from .prefetch import prefetch_tile
 from .rows import LOG2_E, Split, load_query
 from .schedule import Request
 from .sinks import add_sinks
@@ -52,6 +53,8 @@ def sum_stretch(
     for first in tl.range(start, stop, C.tokens, disable_licm=C.warpgroups):
         place = place_of(s, ids, first, stop, C)
         ids = look_up(t, s, request, first + C.tokens, stop, C)
+        if C.prefetches:
+            prefetch_tile(t, s, place_of(s, ids, first + C.tokens, stop, C), C)
         if C.format.scales_ahead:
             ahead = C.format.load_scales(t, s, place_of(s, ids, first + C.tokens, stop, C), C)
 

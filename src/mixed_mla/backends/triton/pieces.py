@@ -13,6 +13,7 @@ import triton.language as tl
 
 from .arguments import Crews, Options, Sizes, Tensors, pointer
 from .attend import next_pass, set_out
+from .empties import fill_empty
 from .loop import normalise, sum_stretch, unit_of
 from .partials import NO_PEAK
 from .records import read_record, write_record
@@ -58,7 +59,7 @@ def berth_of(t: Tensors, berth: tl.tensor, crew: tl.tensor, C: tl.constexpr) -> 
 
 @triton.jit
 def attend_pieces(t: Tensors, s: Sizes, softmax_scale: tl.float32, o: Options, C: tl.constexpr) -> None:
-    crews, worker, own_row, share, at, number, end = set_out(t, s, o, C)
+    crews, worker, own_row, share, at, number, end, busy = set_out(t, s, C)
     berths = berths_before(t, s, crews, tl.where(number < end, number, 0), share, C)
     row = worker * 0  # the first of the next pass
     done = worker * 0  # this worker's pieces of that pass
@@ -97,6 +98,8 @@ def attend_pieces(t: Tensors, s: Sizes, softmax_scale: tl.float32, o: Options, C
         if not pauses:
             berths += tl.where(long & (rows > 0), pieces, 0)
             at, number, row = next_pass(t, s, crews, at, number, row, rows, tiles, C)
+    if busy < s.requests:
+        fill_empty(t, s, o, crews, worker, own_row, C)
 
 
 @triton.jit

@@ -46,11 +46,9 @@ def fitted(shape: Shape, rows: int) -> Shape:
     return tallest([replace(shape, rows=height) for height in shape.heights], rows)
 
 
-def divide(
-    shape: Shape, requests: int, queries: int, heads: int, device: torch.device, packed: bool = True
-) -> dict[str, Any]:
+def divide(shape: Shape, requests: int, queries: int, heads: int, device: torch.device) -> dict[str, Any]:
     programs = describe(device)[1] * shape.tiling.programs_per_sm
-    return divide_among(programs, shape.rows, requests, queries, heads, packed) | {"stretch": STRETCH}
+    return divide_among(programs, shape.rows, requests, queries, heads, shape.uneven) | {"stretch": STRETCH}
 
 
 def scratch_bytes(shape: Shape, sizes: Sizes) -> int:

@@ -140,15 +140,31 @@ def through_memory(address: tl.tensor, planes: tl.tuple, C: tl.constexpr) -> tl.
 
 
 @triton.jit
+def as_stored(addresses: tl.tensor, COLUMNS: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    return (tl.load(pointer(addresses, C.query.cell, C.aligned)[:, None] + tl.arange(0, COLUMNS)[None, :]),)
+
+
+@triton.jit
 def load_query(t: Tensors, s: Sizes, split: Split, C: tl.constexpr) -> tl.tuple:
     """The `Query`, and each row's true value over that."""
     row = tl.minimum(tl.arange(0, C.rows), split.rows - 1)
-    latent = t.q + row_offset(s, s.q, split, row)
+    latent, rotary = t.q + row_offset(s, s.q, split, row), t.q_rope + row_offset(s, s.q_rope, split, row)
+    if C.warpgroups and C.query_as_stored:
+        query = Query((as_stored(latent, C.latent, C),), as_stored(rotary, C.rotary, C) if C.rotary else 0)
+        gain = tl.full([C.rows], 1.0, tl.float32)
+    else:
+        query, gain = convert_query(t, latent, rotary, C)
+    return query, gain
+
+
+@triton.jit
+def convert_query(t: Tensors, latent: tl.tensor, rotary_at: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Likewise, from the addresses of its rows' two parts."""
     BYTES: tl.constexpr = C.group_width * C.query.bits // 8
     if C.format.tail:
         rotary = load_rows(latent + C.groups * BYTES, C.format.tail, C)
     elif C.rotary:
-        rotary = load_rows(t.q_rope + row_offset(s, s.q_rope, split, row), C.rotary, C)
+        rotary = load_rows(rotary_at, C.rotary, C)
     else:
         rotary = tl.zeros([C.rows, 1, RUN], tl.float32)  # which no product takes
     groups = [load_rows(latent + group * BYTES, C.group_width, C) for group in C.group_numbers]

@@ -47,9 +47,35 @@ TILINGS = {
     },
 }
 
-# By query rows, at a latent width of 512: for 16-bit values, for packed ones, and under `scaled_products`.
-TALL_TILINGS: dict[str, dict[int, tuple[Tiling | None, ...]]] = {
-    "sm_90": {64: (Tiling(32, 4, 1, 8), Tiling(64, 3, 1, 8), None)},
+# For programs of more rows, at a latent width of 512: by a value's bits and the values that share a scale, and
+# then by rows. NVIDIA's were timed on an H100, sm_80's and sm_100's with their own instructions. AMD's are those
+# that issue fewer instructions for a row and spill nothing in the loop. With 64 rows, sm_100 would keep its sums
+# in tensor memory, which no card has run.
+TALL_TILINGS = {
+    "sm_80": {
+        (16, 0): {64: Tiling(32, 3, 1, 8)},
+        (8, 0): {32: Tiling(64, 3, 1, 8)},
+    },
+    "sm_90": {
+        (16, 0): {32: Tiling(32, 3, 2), 64: Tiling(64, 2, 1, 8)},
+        (8, 0): {32: Tiling(64, 3, 1, 8), 64: Tiling(64, 3, 1, 8)},
+        (8, 128): {64: Tiling(64, 2, 1, 8)},
+        (4, 32): {64: Tiling(64, 3, 1, 8)},
+    },
+    "sm_100": {
+        (16, 0): {32: Tiling(32, 3, 2)},
+        (8, 0): {32: Tiling(64, 3, 1, 8)},
+    },
+    "gfx942": {
+        (16, 0): {32: Tiling(64, 1, 1)},
+        (8, 0): {32: Tiling(64, 2, 1)},
+        (4, 32): {32: Tiling(64, 2, 1)},
+    },
+    "gfx950": {
+        (16, 0): {64: Tiling(32, 2, 1, 8)},
+        (8, 0): {32: Tiling(64, 2, 1)},
+        (4, 32): {32: Tiling(64, 2, 1)},
+    },
 }
 
 
@@ -70,6 +96,7 @@ class Shape:
     sinks: bool = False
     masked: bool = False  # whether a mask stands in for the causal triangle
     invariant: bool = False  # whether a request's bits must not depend on the batch
+    uneven: bool = False  # whether q is packed, and its requests may have fewer rows than the average
     rows: int = ROWS.value  # of the query, to a program: one of `heights`
 
     fills_empty = True  # empty requests take no steps: see empties.py
@@ -86,14 +113,14 @@ class Shape:
     @cached_property
     def _tilings(self) -> dict[int, Tiling]:
         """By rows. B200 and B300 have sm_90's shared memory. Other cards take the tiles that need least."""
-        other = "gfx942" if self.amd else "sm_90" if self.arch.startswith("sm_10") else "sm_80"
-        packed = self.format.element.bits < 16
-        tilings = {ROWS.value: TILINGS.get(self.arch, TILINGS[other])[self.latent][packed]}
+        arch = "sm_100" if self.arch.startswith("sm_10") else self.arch
+        other = "gfx942" if self.amd else "sm_90" if arch == "sm_100" else "sm_80"
+        bits = self.format.element.bits
+        tilings = {ROWS.value: TILINGS.get(arch, TILINGS[other])[self.latent][bits < 16]}
         operands = self.format.operand, self.format.rotary or self.format.operand
-        if self.latent == 512 and all(self.query.mantissa_bits <= x.mantissa_bits for x in operands):
-            for rows, tall in TALL_TILINGS.get(self.arch, {}).items():
-                if tiling := tall[packed + self.format.scaled_products]:
-                    tilings[rows] = tiling
+        whole = all(self.query.mantissa_bits <= x.mantissa_bits for x in operands)  # or it takes twice the room
+        if self.latent == 512 and whole:
+            tilings |= TALL_TILINGS.get(arch, {}).get((bits, self.format.block), {})
         return tilings
 
     @property
@@ -114,9 +141,20 @@ class Shape:
         """Whether the products are wgmma's, which reads its operands from shared memory."""
         return self.rows == 64 and self.arch == "sm_90"
 
+    @property
+    def prefetches(self) -> bool:
+        """Whether the next tile is called to L2, since shared memory has no room for it until this one is done."""
+        return self.warpgroups and self.runs and self.format.element.bits == 16
+
+    @property
+    def query_as_stored(self) -> bool:
+        """Whether the query's rows are its operands."""
+        return self.query is self.format.element is self.format.operand
+
     @cached_property
     def room(self) -> Room:
-        return Room(self.rows, self.latent, (self.latent + self.rotary) * self.warpgroups, self.invariant)
+        query_width = self.latent + self.rotary if self.warpgroups and not self.query_as_stored else 0
+        return Room(self.rows, self.latent, query_width, self.invariant)
 
     @property
     def lone_step(self) -> float:
@@ -166,4 +204,4 @@ class Shape:
 
         On Hopper that gains 3% where decoding fills the issue slots, and loses 1 to 5% elsewhere.
         """
-        return self.format.element.bits < 8 and not self.amd
+        return self.format.element.bits < 8 and not self.amd and not self.warpgroups
