@@ -1,7 +1,7 @@
 """Compiles the Triton kernels for a card that need not be here, and reads their assembly.
 
 `python tests/backends/triton/assembly.py gfx950` prints the counts for each format.
-With `256 32` after that, they are for those widths.
+With `256 32` after that, they are for those widths. Each has a line for each height of a program.
 """
 
 import re
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import triton
@@ -20,7 +21,7 @@ from mixed_mla.backends.triton.shapes import Shape
 from mixed_mla.formats import FORMATS, SIZED
 
 NOTABLE = re.compile(
-    r"v_mfma|v_cvt_\w*fp[48]|(buffer|global)_load|scratch_|ds_|s_barrier|HMMA|BAR|LD[GSL]|ST[SL]"
+    r"v_mfma|v_cvt_\w*fp[48]|(buffer|global)_load|scratch_|ds_|s_barrier|HG?MMA|BAR|LD[GSL]|ST[SL]"
 )
 
 
@@ -68,16 +69,18 @@ def summarise(shape):
         jit.compile_kernel(kernel, shape, shape.arch, **options) for kernel, options in plan.kernels(shape)
     )
     registers, loops = (_amd if shape.amd else _nvidia)(attend)
-    products = [loop for loop in loops if any(opcode.startswith(("HMMA", "v_mfma")) for opcode in loop)]
+    products = [
+        loop for loop in loops if any(opcode.startswith(("HMMA", "HGMMA", "v_mfma")) for opcode in loop)
+    ]
     return Summary(registers, attend.metadata.shared, Counter(min(products, key=len)))
 
 
 def report(shape):
     registers, shared_bytes, loop = summarise(shape)
-    per_token = loop.total() * shape.tiling.warps / shape.tokens
+    per_token = loop.total() * shape.tiling.warps / shape.tokens * 16 / shape.rows
     print(
-        f"{shape.arch} {shape.format.name} {shape.latent} + {shape.rotary} {shape.mode}: "
-        f"{per_token:.0f} warp instructions a token, {registers} registers, "
+        f"{shape.arch} {shape.format.name} {shape.latent} + {shape.rotary} {shape.mode}, {shape.rows} rows: "
+        f"{per_token:.0f} warp instructions a token for 16 rows, {registers} registers, "
         f"{shared_bytes / 1024:.0f} KB shared\n ",
         *(f"{opcode}:{count}" for opcode, count in loop.most_common() if NOTABLE.match(opcode)),
         flush=True,
@@ -88,4 +91,6 @@ if __name__ == "__main__":
     widths = tuple(map(int, sys.argv[2:]))
     for format in TRAITS:
         if not widths or (format, *widths) in SIZED:
-            report(shape_for(sys.argv[1], format, widths=widths))
+            shape = shape_for(sys.argv[1], format, widths=widths)
+            for rows in shape.heights:
+                report(replace(shape, rows=rows))

@@ -10,7 +10,7 @@ import triton.language as tl
 from assembly import shape_for, summarise
 
 from mixed_mla import formats
-from mixed_mla.backends.triton import jit, merging, quantize
+from mixed_mla.backends.triton import jit, merging, plan, quantize
 
 SHARED_KB = {
     "gfx942": 64,
@@ -21,17 +21,19 @@ SHARED_KB = {
 }  # sm_86 shares sm_80's tiles
 SM_SHARED_KB = SHARED_KB | {"sm_80": 164, "sm_90": 228, "sm_100": 228}  # for all of its programs
 RUNS = [shape_for(arch, format) for arch in SHARED_KB for format in ("bf16", "fp8", "mxfp4")]
+RUNS = [plan.fitted(x, 128) if x.arch == "sm_100" else x for x in RUNS]  # its 16 rows are sm_90's
 OTHERS = [
-    shape_for("gfx942", "fp8_fnuz", mode="pages", runs=False),
+    shape_for("gfx942", "fp8_fnuz", mode="pages", runs=False, uneven=True),
     shape_for("gfx950", "fp8_block", mode="slots", runs=False),
     shape_for("gfx950", "mxfp4", "fp16", mode="pages"),
     shape_for("sm_80", "fp8_block", mode="slots", runs=False),
-    shape_for("sm_80", "fp16", "fp8", mode="pages", wide=True),
+    shape_for("sm_80", "fp16", "fp8", mode="pages", wide=True, invariant=True),
     shape_for("sm_90", "fp8", mode="pages", runs=False),
     shape_for("sm_100", "fp8_fnuz", "fp8_fnuz", aligned=False),
     shape_for("gfx950", "fp8_v4", mode="slots", runs=False, sinks=True),
     shape_for("gfx942", "bf16", widths=(128, 0)),
     shape_for("sm_90", "mxfp4", widths=(128, 32), mode="pages", sinks=True, masked=True),
+    shape_for("sm_90", "bf16", mode="pages", rows=64),  # which leaves least shared memory
 ]
 
 
@@ -39,15 +41,24 @@ def count(loop, pattern):
     return sum(times for opcode, times in loop.items() if re.match(pattern, opcode))
 
 
+def products_of(opcode):
+    """A warp's, in one instruction."""
+    if opcode.startswith("HMMA.16816"):
+        return 16 * 8 * 16
+    sizes = re.match(r"(?:HGMMA\.|v_mfma_f32_)\d+x(\d+)x(\d+)", opcode)
+    return 16 * int(sizes[1]) * int(sizes[2]) if sizes else 0
+
+
 @pytest.mark.parametrize(
-    "shape", RUNS + OTHERS, ids=lambda s: f"{s.arch}-{s.format.name}-{s.latent}-{s.mode}"
+    "shape", RUNS + OTHERS, ids=lambda s: f"{s.arch}-{s.format.name}-{s.latent}-{s.mode}-{s.rows}"
 )
 def test_the_main_loop_uses_matrix_cores_and_wide_loads_and_spills_nothing(shape):
     registers, shared_bytes, loop = summarise(shape)
     lanes = shape.tiling.warps * (64 if shape.amd else 32)
     values, bits = shape.tokens * (shape.latent - shape.format.tail), shape.format.element.bits
-    products = shape.tokens * (2 * shape.latent + shape.rotary) // shape.tiling.warps  # each for 16 rows
-    assert count(loop, "v_mfma|HMMA") >= products // {"gfx950": 512, "gfx942": 256}.get(shape.arch, 128)
+    products = shape.rows * shape.tokens * (2 * shape.latent + shape.rotary)
+    issued = shape.tiling.warps * sum(times * products_of(opcode) for opcode, times in loop.items())
+    assert issued == products if shape.tall else issued >= products  # in a tall tile, no warp repeats another
     assert 128 * lanes * count(loop, r"\w+_load_dwordx4|LDG\S*\.128") >= values * bits
     assert count(loop, "scratch_|LDL|STL") == 0
     assert shared_bytes <= SHARED_KB[shape.arch] << 10

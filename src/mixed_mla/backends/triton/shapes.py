@@ -47,10 +47,9 @@ TILINGS = {
     },
 }
 
-# For programs of more rows, at a latent width of 512: by a value's bits and the values that share a scale, and
-# then by rows. NVIDIA's were timed on an H100, sm_80's and sm_100's with their own instructions. AMD's are those
-# that issue fewer instructions for a row and spill nothing in the loop. With 64 rows, sm_100 would keep its sums
-# in tensor memory, which no card has run.
+# For programs of more rows, at a latent width of 512: by a value's bits and the values that share a scale,
+# and then by rows. NVIDIA's were timed on an H100, each with its own card's matrix instruction. AMD's were
+# chosen from their assembly. With 64 rows, sm_100 would keep its sums in tensor memory, which was never run.
 TALL_TILINGS = {
     "sm_80": {
         (16, 0): {64: Tiling(32, 3, 1, 8)},
@@ -118,7 +117,9 @@ class Shape:
         bits = self.format.element.bits
         tilings = {ROWS.value: TILINGS.get(arch, TILINGS[other])[self.latent][bits < 16]}
         operands = self.format.operand, self.format.rotary or self.format.operand
-        whole = all(self.query.mantissa_bits <= x.mantissa_bits for x in operands)  # or it takes twice the room
+        whole = all(
+            self.query.mantissa_bits <= x.mantissa_bits for x in operands
+        )  # or it takes twice the room
         if self.latent == 512 and whole:
             tilings |= TALL_TILINGS.get(arch, {}).get((bits, self.format.block), {})
         return tilings
@@ -143,7 +144,7 @@ class Shape:
 
     @property
     def prefetches(self) -> bool:
-        """Whether the next tile is called to L2, since shared memory has no room for it until this one is done."""
+        """Whether the next tile is called to L2: its copy into shared memory starts too late."""
         return self.warpgroups and self.runs and self.format.element.bits == 16
 
     @property
