@@ -59,7 +59,7 @@ def test_the_query_as_wgmma_takes_it(work, monkeypatch, format):
 
 @pytest.mark.parametrize(("q_len", "spare"), [([2, 1, 1], 0), ([1, 1, 1], 6)])
 def test_uneven_packed_queries_leave_no_program_idle(work, q_len, spare):
-    problem = make_problem("fp8", [5 * TILE] * 3, q_len=q_len, **NARROW)
+    problem = make_problem("fp8", [16 * TILE] * 3, q_len=q_len, **NARROW)
     problem = replace(problem, q=torch.cat([problem.q, problem.q[:1].expand(spare, -1, -1)]))
     assert len(work(problem, Card("gfx950", sms=2))[2]) == 6
 
