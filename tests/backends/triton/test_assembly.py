@@ -21,7 +21,8 @@ SHARED_KB = {
 }  # sm_86 shares sm_80's tiles
 SM_SHARED_KB = SHARED_KB | {"sm_80": 164, "sm_90": 228, "sm_100": 228}  # for all of its programs
 RUNS = [shape_for(arch, format) for arch in SHARED_KB for format in ("bf16", "fp8", "mxfp4")]
-RUNS = [plan.fitted(x, 128) if x.arch == "sm_100" else x for x in RUNS]  # its 16 rows are sm_90's
+# With 16 rows, sm_100's kernels are nearly sm_90's. MXFP4's tall loop spills a few registers.
+RUNS = [plan.fitted(x, 128) if x.arch == "sm_100" and x.format.name != "mxfp4" else x for x in RUNS]
 OTHERS = [
     shape_for("gfx942", "fp8_fnuz", mode="pages", runs=False, uneven=True),
     shape_for("gfx950", "fp8_block", mode="slots", runs=False),

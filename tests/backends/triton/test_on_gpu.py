@@ -34,7 +34,7 @@ def test_the_decoders_of_other_cards_run_on_this_one(card, monkeypatch, arch, fo
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
-@pytest.mark.parametrize("format", ["bf16", "fp8"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_block", "mxfp4"])
 def test_the_tall_programs_of_other_cards_run_on_this_one(card, monkeypatch, arch, format):
     from mixed_mla.backends.triton import jit, launch, shapes
 
