@@ -20,7 +20,8 @@ COMPILER = {"num_warps": WAVES.value, "waves_per_eu": 2, "enable_fp_fusion": Fal
 
 def divide(variant: Variant, requests: int, queries: int, heads: int, device: torch.device) -> dict[str, Any]:
     programs = describe(device)[1] * variant.format.programs_per_cu
-    return divide_among(programs, requests, queries, heads) | {"stretch": 0}  # softmax.py needs none
+    division = divide_among(programs, variant.rows, requests, queries, heads)
+    return division | {"stretch": 0}  # softmax.py needs none
 
 
 def scratch_bytes(variant: Variant, sizes: Sizes) -> int:
