@@ -72,6 +72,7 @@ DEVICE void score_with_one_gain(const Arguments& args, const Split& split, int l
     Scores scores, shifted;
 
     shared.tile_ring.wait_full(at.tile);
+    bool marked = has_marks(shared, at.tile.stage);
     multiply(scores, tokens, shared, at.tile.stage, handoff, [&] {
       if (done) shared.handoff_ring.publish(at.last);
     });
@@ -80,11 +81,14 @@ DEVICE void score_with_one_gain(const Arguments& args, const Split& split, int l
     pin(scores);
 
     bool cut = seen < min(done + TILE, length);
+    bool plain = even && done && !cut && !marked;
     bool raised = false;
-    if (!softmax.shift_product(shifted, scores, tokens, gain, even && done && !cut)) {
+    if (!plain || !softmax.shift_product(shifted, scores, gain)) {
+      read_marks(tokens, shared, at.tile.stage);
       score(scores, tokens, shared);
       if (cut) hide_drafts(scores, args, split, seen - done);
-      raised = softmax.settle(scores, tokens, done == 0, handoff);
+      raised = plain || done == 0 || softmax.outgrown(scores, tokens);
+      if (raised) softmax.raise(scores, tokens, handoff);
       UNROLL for (int i = 0; i < RESULTS; ++i) {
         shifted[i] = scores[i] - softmax.shifts[row_of(i)];
       }

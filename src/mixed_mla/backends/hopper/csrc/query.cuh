@@ -54,19 +54,45 @@ DEVICE void copy_rows(const Arguments& args, const Split& split, u8* q, u32 firs
   }
 }
 
-// From bytes to the tokens' type, or to bf16 where convert_row follows.
-DEVICE void widen_row(bool fnuz, u8* q, u32 row) {
-  constexpr bool TO_FP16 = !Format::DECODES && IN_FP16;
+// What a row of bytes becomes. If bf16, it is the tokens' type, or convert_row follows.
+constexpr bool BYTES_TO_FP16 = Format::IN_FP16 && !Format::ROTARY_IN_BF16;
+
+DEVICE bool arrives_in_fp16(const Shapes& shapes) {
+  return shapes.q_type >= E4M3 ? BYTES_TO_FP16 : shapes.q_type == FP16;
+}
+
+DEVICE u32 bytes_of_part(u8* q, u32 row, u32 panel, u32 part) {
   constexpr int PANEL_CHUNKS = PANEL_COLUMNS / CHUNK_BYTES;  // of bytes
+  u32 chunk = BYTES_AT + PANEL_CHUNKS * panel + part / CHUNK_WORDS;
+  return *word_at(q, row, chunk / LINE_CHUNKS, chunk % LINE_CHUNKS, part % CHUNK_WORDS);
+}
+
+// In little code.
+DEVICE void widen_row(bool fnuz, u8* q, u32 row) {
   u32 part = afresh(threadIdx.x) % PARTS;
   ROLLED for (u32 panel = 0; panel < PANELS; ++panel) {
-    u32 chunk = BYTES_AT + PANEL_CHUNKS * panel + part / CHUNK_WORDS;
-    u32 word = *word_at(q, row, chunk / LINE_CHUNKS, chunk % LINE_CHUNKS, part % CHUNK_WORDS);
+    u32 word = bytes_of_part(q, row, panel, part);
     __syncwarp();
     ROLLED for (u32 j = 0; j < PART_PAIRS; ++j, word >>= SHORT_BITS) {
-      u32 pair = pack(TO_FP16, fp8_to_float(fnuz, word & LOW_BYTE), fp8_to_float(fnuz, word >> BYTE_BITS & LOW_BYTE));
+      u32 pair =
+          pack(BYTES_TO_FP16, fp8_to_float(fnuz, word & LOW_BYTE), fp8_to_float(fnuz, word >> BYTE_BITS & LOW_BYTE));
       *word_at(q, row, panel, part / CHUNK_PARTS, part % CHUNK_PARTS * PART_PAIRS + j) = pair;
     }
+  }
+}
+
+// In little time, for where a thread has several rows and an instruction does it.
+DEVICE void widen_e4m3_row(u8* q, u32 row) {
+  u32 part = afresh(threadIdx.x) % PARTS;
+  u32 words[PANELS];
+  UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+    words[panel] = bytes_of_part(q, row, panel, part);
+  }
+  __syncwarp();
+  UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+    uint2 both;
+    e4m3_to_fp16(words[panel], both.x, both.y);
+    *(uint2*)word_at(q, row, panel, part / CHUNK_PARTS, part % CHUNK_PARTS * PART_PAIRS) = both;
   }
 }
 
@@ -76,7 +102,7 @@ constexpr int FARTHEST_EXPONENT = 100;  // of a true value over a stored one
 // underflow moves no score by more than 2^-14.
 DEVICE int usual_exponent(const Arguments& args, float scale) {
   constexpr int GAIN_EXPONENT = -8;
-  if (args.shapes.q_type == FP16) return 0;
+  if (arrives_in_fp16(args.shapes)) return 0;
   int own = int((__float_as_uint(scale) & MAGNITUDE_BITS) >> MANTISSA_BITS) - EXPONENT_BIAS;
   return min(max(GAIN_EXPONENT - own, -FARTHEST_EXPONENT), FARTHEST_EXPONENT);
 }
@@ -126,7 +152,11 @@ DEVICE bool load_query(const Arguments& args, const Split& split, float scale, S
   __syncwarp();
   if (args.shapes.q_type >= E4M3) {
     ROLLED for (u32 row = first; row < ROWS; row += ROWS_AT_ONCE) {
-      widen_row(args.shapes.q_type == E4M3_FNUZ, shared.q, row);
+      if (BYTES_TO_FP16 && MOST_ROWS && args.shapes.q_type == E4M3) {
+        widen_e4m3_row(shared.q, row);
+      } else {
+        widen_row(args.shapes.q_type == E4M3_FNUZ, shared.q, row);
+      }
     }
   }
   int least = ONE_GAIN ? usual_exponent(args, scale) : -FARTHEST_EXPONENT;
@@ -134,7 +164,7 @@ DEVICE bool load_query(const Arguments& args, const Split& split, float scale, S
   if constexpr (!UPRIGHT) {
     ROLLED for (u32 row = first; row < ROWS; row += ROWS_AT_ONCE) {
       int exponent = 0;
-      if constexpr (F::DECODES) exponent = convert_row<F>(args.shapes.q_type == FP16, least, shared.q, row);
+      if constexpr (F::DECODES) exponent = convert_row<F>(arrives_in_fp16(args.shapes), least, shared.q, row);
       if (lane() % PARTS == 0) shared.gains[row] = power_of_two(exponent) * scale;
       unusual |= exponent != least;
     }

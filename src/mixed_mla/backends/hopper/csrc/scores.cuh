@@ -22,13 +22,23 @@ DEVICE void multiply_panels(Scores& s, const u8* tile, const u8* q) {
   wgmma_commit();
 }
 
+DEVICE void read_marks(Tokens& tokens, const Shared& shared, u32 stage) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    tokens.marks[half] = shared.marks[stage][token(half)];
+  }
+}
+
+DEVICE bool has_marks(const Shared& shared, u32 stage) {
+  static_assert(TILE == 2 * WARP, "a lane looks at two");
+  const u32* marks = shared.marks[stage];
+  return __ballot_sync(ALL_LANES, marks[2 * lane()] | marks[2 * lane() + 1]);
+}
+
 // Starts the product. `near_end()` runs before its last round where tokens are decoded, and else once it has started.
 template <class NearEnd, class F = Format>
 DEVICE void multiply(Scores& s, Tokens& tokens, Shared& shared, u32 stage, Handoff& handoff, NearEnd near_end) {
   const u8* tile = shared.tiles[stage];
-  UNROLL for (int half = 0; half < 2; ++half) {
-    tokens.marks[half] = shared.marks[stage][token(half)];
-  }
+  if constexpr (!ONE_GAIN) read_marks(tokens, shared, stage);  // else they are seldom needed
   if constexpr (F::DECODES) {
     F::multiply(s, tokens, shared.q, tile, shared.scale_rows[stage], handoff.widened, [&](int step) {
       if (step == F::LAST_ROUND) near_end();

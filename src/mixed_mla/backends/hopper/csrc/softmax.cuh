@@ -78,22 +78,14 @@ struct Softmax {
     }
   }
 
-  // Makes the shifts fit the tile. Returns whether they had to rise.
-  DEVICE bool settle(const Scores& scores, const Tokens& tokens, bool first, Handoff& handoff) {
-    bool raised = first || outgrown(scores, tokens);
-    if (raised) raise(scores, tokens, handoff);
-    return raised;
-  }
-
-  // Shifts a raw product. Returns whether that was right: the tile is `plain`, has no marks and fits the shifts.
-  DEVICE bool shift_product(Scores& shifted, const Scores& s, const Tokens& tokens, float gain, bool plain) const {
+  // Shifts a raw product. Returns whether it fits.
+  DEVICE bool shift_product(Scores& shifted, const Scores& s, float gain) const {
     int tops[2] = {};  // positive floats compare as their bits do, and three integers take one instruction
     UNROLL for (int i = 0; i < RESULTS; ++i) {
       shifted[i] = fmaf(s[i], gain, -shifts[row_of(i)]);
       tops[half_of(i)] = max(tops[half_of(i)], int(__float_as_uint(shifted[i])));
     }
-    bool unfit = max(tops[0], tops[1]) > int(__float_as_uint(P_LIMIT));
-    return !sync_any(ONE_SCORER + scorer(), WARPGROUP, unfit || tokens.marks[0] || tokens.marks[1] || !plain);
+    return !sync_any(ONE_SCORER + scorer(), WARPGROUP, max(tops[0], tops[1]) > int(__float_as_uint(P_LIMIT)));
   }
 
   // Hands the tile's probabilities over, and adds its weights to the sums. `shifted(i)` is score i less its shift.
@@ -125,9 +117,10 @@ struct Softmax {
     }
   }
 
-  // Settles and weighs base-2 scores.
+  // The same for base-2 scores, once the shifts fit them.
   DEVICE void update(const Scores& scores, const Tokens& tokens, bool first, Handoff& handoff) {
-    bool raised = settle(scores, tokens, first, handoff);
+    bool raised = first || outgrown(scores, tokens);
+    if (raised) raise(scores, tokens, handoff);
     store_rows(handoff.shifts, shifts);
     weigh([&](int i) { return scores[i] - shifts[row_of(i)]; }, tokens, raised && !first, handoff);
     async_fence();

@@ -5,7 +5,7 @@
 #include "softmax.cuh"
 
 static_assert(!UPRIGHT || ROWS == TILE, "the scores have the same registers upright as swapped");
-static_assert(TILE == 2 * WARP && QUAD == WARPS, "a lane looks at two marks, and a quad fills a row of per_warp");
+static_assert(QUAD == WARPS, "a quad fills a row of per_warp");
 
 // Register i of a result belongs to row upright_row(half_of(i)), and to this token or column.
 DEVICE u32 upright_row(int half) { return token(half); }
@@ -31,8 +31,7 @@ struct UprightScorer {
   // Returns whether any token has a mark.
   DEVICE bool multiply(u32 stage) {
     multiply_panels(s, shared.tiles[stage], shared.q);
-    const u32* marks = shared.marks[stage];
-    bool marked = __ballot_sync(ALL_LANES, marks[2 * lane()] | marks[2 * lane() + 1]);
+    bool marked = has_marks(shared, stage);
     wgmma_wait<0>();
     pin(s);
     return marked;
