@@ -74,7 +74,7 @@ def test_invariant_pieces_give_the_same_bits_whoever_takes_them(target, layout, 
 @pytest.mark.parametrize("heads", [16, 128])
 @pytest.mark.parametrize("others", [3, 131, 700])
 def test_a_long_invariant_request_has_the_same_bits_in_any_batch(gpu, heads, others):
-    problem = gpu.put(make_problem("fp8", [50_000], layout="paged", heads=heads))
+    problem = make_problem("fp8", [50_000], layout="paged", heads=heads, device=gpu.device)
     alone = problem.decode(batch_invariant=True, backend=gpu.backend)
     assert problem.error(alone) <= TOLERANCE
     _, table, lengths = problem.layout.tensors
@@ -98,7 +98,7 @@ def spare(target, monkeypatch):
 
 
 def test_spare_sms_change_the_grid(target, spare):
-    problem, plans = target.put(make_problem("fp8", [700, 9], layout="paged")), []
+    problem, plans = make_problem("fp8", [700, 9], layout="paged", device=target.device), []
     for count in "0", "2":
         spare(count)
         plans.append(str(mla.explain(problem.q, problem.cache, problem.layout, backend=target.backend)))
