@@ -20,6 +20,7 @@ from mixed_mla.backends.triton import SERVES, jit, launch, shapes, sinks
 from mixed_mla.backends.triton.elements import ELEMENTS
 from mixed_mla.backends.triton.formats import TRAITS
 from mixed_mla.formats import elements
+from mixed_mla.formats.int6 import INT6
 
 
 def test_what_is_served_is_known_without_importing_triton():
@@ -61,6 +62,7 @@ def test_a_formats_traits_agree_with_its_description(name):
 
 def test_the_elements_agree_with_their_descriptions():
     described = {x.name: x for x in vars(elements).values() if isinstance(x, elements.Element)}
+    described |= {x.name: x for x in (INT6.element, INT6.blocks.scale)}
     assert all(own.bits == described[name].bits for name, own in ELEMENTS.items())
     assert set(SERVES.queries) <= set(launch.ELEMENT_OF)
     for dtype, own in launch.ELEMENT_OF.items():

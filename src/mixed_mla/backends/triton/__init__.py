@@ -17,12 +17,15 @@ from ..contract import Serves, Spec
 
 # Its formats and their largest scales are those of the table in formats/, which needs Triton.
 SERVES = Serves(
-    formats=("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4", "mxfp4"),
+    formats=(
+        *("bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4"),
+        *("int6", "mxfp4", "mxfp4_16"),
+    ),
     widths=ALL_WIDTHS,
     layouts=("ragged", "paged", "page_list", "page_list_last", "sparse"),
     queries=(torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz),
     options=("q_rope", "q_indptr", "q_scale", "causal", "return_lse", "batch_invariant", "sinks", "mask"),
-    largest_scale={"mxfp4": 2.0**49},
+    largest_scale={"mxfp4": 2.0**49, "mxfp4_16": 2.0**49},
 )
 OLDEST = (3, 6)  # the release of Triton
 

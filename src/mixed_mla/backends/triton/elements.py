@@ -117,6 +117,28 @@ def to_e8m0(x: tl.tensor) -> tl.tensor:
     return x.to(tl.int32, bitcast=True) >> 23
 
 
+@triton.jit
+def from_int6(codes: tl.tensor) -> tl.tensor:
+    return codes.to(tl.float32) - 31.5
+
+
+@triton.jit
+def to_int6(x: tl.tensor) -> tl.tensor:
+    """For any x but NaN."""
+    size = tl.minimum(tl.abs(x), 31.0).to(tl.int32)
+    return tl.where(x.to(tl.int32, bitcast=True) < 0, 31 - size, 32 + size)
+
+
+@triton.jit
+def e4m4_as_fp16(cells: tl.tensor) -> tl.tensor:
+    return (cells.to(tl.int16) << 6).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def from_e4m4(cells: tl.tensor) -> tl.tensor:
+    return e4m4_as_fp16(cells).to(tl.float32)
+
+
 BF16 = Element("Bf16", 16, tl.bfloat16, as_float32, as_float32, mantissa_bits=7, full_range=True)
 FP16 = Element("Fp16", 16, tl.float16, as_float32, as_float32, mantissa_bits=10, full_range=False)
 FP32 = Element("Fp32", 32, tl.float32, as_float32, as_float32, mantissa_bits=23, full_range=True)
@@ -124,5 +146,7 @@ E4M3 = Element("E4m3", 8, tl.int8, from_e4m3, to_e4m3, mantissa_bits=3, full_ran
 E4M3_FNUZ = Element("E4m3Fnuz", 8, tl.int8, from_fnuz, to_fnuz, mantissa_bits=3, full_range=False)
 E2M1 = Element("E2m1", 4, tl.uint8, from_e2m1, to_e2m1, mantissa_bits=1, full_range=False)
 E8M0 = Element("E8m0", 8, tl.uint8, from_e8m0, to_e8m0, mantissa_bits=0, full_range=True)
+INT6_CODE = Element("Int6", 6, tl.int16, from_int6, to_int6, mantissa_bits=5, full_range=False)  # unpacked
+E4M4 = Element("E4m4", 8, tl.uint8, from_e4m4, None, mantissa_bits=4, full_range=False)  # graded.py writes it
 
-ELEMENTS = {element.name: element for element in (BF16, FP16, FP32, E4M3, E4M3_FNUZ, E2M1, E8M0)}
+ELEMENTS = {x.name: x for x in (BF16, FP16, FP32, E4M3, E4M3_FNUZ, E2M1, E8M0, INT6_CODE, E4M4)}

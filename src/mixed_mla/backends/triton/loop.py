@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Options, Sizes, Tensors, pointer
+from .exponents import powers_of, settle, update_lifted_softmax
 from .masks import hide_unseen, seen_by_all
 from .partials import NO_PEAK
 from .prefetch import prefetch_tile
@@ -60,17 +61,25 @@ def sum_stretch(
 
         tile = load_tile(t, s, place, factors, C)
         scores, largest = scores_of(t, s, query, tile, place, factors, C)
-        scores = hide_unseen(o, s, split, scores * gain[:, None], place, first, stop, seen, C)
-        peak, mass, decay, weights = update_softmax(peak, mass, scores, largest, C)
+        if C.format.has_exponents:
+            exponents = C.format.load_exponents(t, s, place, C).T
+            scores *= gain[:, None] * powers_of(exponents)
+            scores = hide_unseen(o, s, split, scores, place, first, stop, seen, C)
+            peak, mass, decay, weights = update_lifted_softmax(peak, mass, scores, exponents, C)
+        else:
+            scores = hide_unseen(o, s, split, scores * gain[:, None], place, first, stop, seen, C)
+            peak, mass, decay, weights = update_softmax(peak, mass, scores, largest, C)
         sums = accumulate(sums, decay, weights, tile, C)
 
         if C.format.scales_ahead:
             factors = factors_of(ahead, C)
-        if C.format.scaled_operands:
+        if C.format.largest_scale is not None:
             tops = [tl.maximum(tops[part], ahead[part]) for part in C.part_numbers]
 
     total = tl.sum(mass, 1)
-    if C.format.scaled_operands:
+    if C.format.has_exponents:
+        sums, peak, total = settle(sums, peak, total)
+    if C.format.largest_scale is not None:
         top = tl.maximum(tl.max(tops[0]), tl.max(tops[1])) if C.rotary else tl.max(tops[0])
         total = tl.where(top > C.format.largest_scale, float("nan"), total)  # as a NaN's code is
     return sums, peak, total

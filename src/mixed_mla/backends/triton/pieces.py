@@ -16,6 +16,7 @@ from .attend import next_pass, set_out
 from .empties import fill_empty
 from .loop import normalise, sum_stretch, unit_of
 from .partials import NO_PEAK
+from .planes import column_of
 from .records import read_record, write_record
 from .rows import row_offset, split_of, store_lse, store_sums
 from .schedule import SURVEY, passes_of, read_request, read_requests, tiles_of
@@ -108,7 +109,10 @@ def columns_of_carry(C: tl.constexpr) -> tl.tensor:
     kept = tl.arange(0, C.latent)
     PLANE: tl.constexpr = C.group_width // C.decoder.planes
     inside = kept % C.group_width
-    column = kept - inside + inside % PLANE * C.decoder.planes + inside // PLANE
+    if C.decoder.run == 1:
+        column = kept - inside + inside % PLANE * C.decoder.planes + inside // PLANE
+    else:
+        column = kept - inside + column_of(inside % PLANE, inside // PLANE, C.decoder.planes, C.decoder.run)
     return tl.where(kept < C.groups * C.group_width, column, kept)
 
 

@@ -10,8 +10,10 @@ import triton
 import triton.language as tl
 
 from ...formats import description
+from ...formats.int6 import Graded
 from .arguments import Divisor, SlotStrides, pointer, quotient
 from .elements import ELEMENTS, Element, from_e8m0, power_of_two
+from .graded import load_graded, store_graded
 from .planes import spread
 
 OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}
@@ -68,6 +70,7 @@ class Encoding:
     latent: Part
     rotary: Part | None
     dtype: tl.dtype  # of the unencoded values
+    graded: bool = False  # whether both parts and their scales lie as graded.py has them
 
 
 def _coded_part(format: description.Format, first: int, width: int) -> Part:
@@ -90,6 +93,9 @@ def _coded_part(format: description.Format, first: int, width: int) -> Part:
 
 def encoding_of(format: description.Format, dtype: tl.dtype) -> Encoding:
     latent, rotary = format.parts
+    if isinstance(format.blocks, Graded):
+        element = ELEMENTS[format.element.name]
+        return Encoding(Part(latent, element), Part(rotary, element) if rotary else None, dtype, graded=True)
     last = (
         Part(rotary, ELEMENTS[format.rotary.name]) if format.rotary else _coded_part(format, latent, rotary)
     )
@@ -184,9 +190,13 @@ def append(a: Transfer, C: tl.constexpr) -> None:
     if C.rotary is not None:
         rotary = tl.load(cells(a.rotary + token * a.rotary_stride, C.dtype, C.rotary.width, False))
     if (slot >= 0) & (slot < a.slot_count):
-        store_part(a, slot, row_of(a, a.data, a.data_strides, slot), latent.to(tl.float32), C.latent)
-        if C.rotary is not None:
-            store_part(a, slot, row_of(a, a.rope, a.rope_strides, slot), rotary.to(tl.float32), C.rotary)
+        row = row_of(a, a.data, a.data_strides, slot)
+        if C.graded:
+            store_graded(row, latent.to(tl.float32), 0 if C.rotary is None else rotary.to(tl.float32), C)
+        else:
+            store_part(a, slot, row, latent.to(tl.float32), C.latent)
+            if C.rotary is not None:
+                store_part(a, slot, row_of(a, a.rope, a.rope_strides, slot), rotary.to(tl.float32), C.rotary)
 
 
 @triton.jit
@@ -197,9 +207,15 @@ def gather(a: Transfer, C: tl.constexpr) -> None:
     if C.rotary is not None:
         rotary = tl.broadcast_to(nothing, (1, C.rotary.width))
     if (slot >= 0) & (slot < a.slot_count):
-        latent = load_part(a, slot, row_of(a, a.data, a.data_strides, slot), C.latent)
-        if C.rotary is not None:
-            rotary = load_part(a, slot, row_of(a, a.rope, a.rope_strides, slot), C.rotary)
+        stored = row_of(a, a.data, a.data_strides, slot)
+        if C.graded:
+            latent = load_graded(stored, 0, C.latent.width, C)
+            if C.rotary is not None:
+                rotary = load_graded(stored, C.latent.width, C.rotary.width, C)
+        else:
+            latent = load_part(a, slot, stored, C.latent)
+            if C.rotary is not None:
+                rotary = load_part(a, slot, row_of(a, a.rope, a.rope_strides, slot), C.rotary)
     row = cells(a.latent + token * a.latent_stride, C.dtype, C.latent.padded)
     store_cells(row, latent.to(C.dtype), C.latent)
     if C.rotary is not None:

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .arguments import RowStrides, Sizes, Tensors, pointer, quotient
 from .elements import exponent_of, power_of_two
-from .planes import deinterleave, interleave
+from .planes import column_of, deinterleave, interleave
 from .schedule import Request
 from .scratch import room_of
 
@@ -93,7 +93,9 @@ def store_sums(
     addresses: tl.tensor, sums: tl.tuple, factor: tl.tensor, real: tl.tensor, C: tl.constexpr
 ) -> None:
     for group in tl.static_range(len(sums)):
-        values = interleave([(plane * factor[:, None]).to(C.result.cell) for plane in sums[group]])
+        values = interleave(
+            [(plane * factor[:, None]).to(C.result.cell) for plane in sums[group]], C.decoder.run
+        )
         store_rows(addresses, group * C.group_width, values, real, C)
 
 
@@ -101,6 +103,18 @@ def store_sums(
 def load_rows(addresses: tl.tensor, COLUMNS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """Of the query, as float32."""
     return C.query.decode(tl.load(cells_of(pointer(addresses, C.query.cell, C.aligned), COLUMNS)))
+
+
+@triton.jit
+def load_by_planes(addresses: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The latent part of those, where planes have runs. Split later, they would stay in registers, and spill."""
+    tl.static_assert(C.groups == 1 and C.query.mantissa_bits <= C.format.operand.mantissa_bits)
+    rows = pointer(addresses, C.query.cell, C.aligned)[:, None, None]
+    index = tl.arange(0, C.latent // C.decoder.planes)[None, None, :]
+    planes: tl.tuple = ()
+    for j in tl.static_range(C.decoder.planes):
+        planes += (C.query.decode(tl.load(rows + column_of(index, j, C.decoder.planes, C.decoder.run))),)
+    return planes
 
 
 @triton.jit
@@ -119,7 +133,7 @@ def largest_of(groups: tl.tuple, rotary: tl.tensor, C: tl.constexpr) -> tl.tenso
     top = tl.abs(rotary)
     if top.shape[2] < RUN:
         top = tl.max(top, 2, keep_dims=True)
-    for group in tl.static_range(C.groups):
+    for group in tl.static_range(len(groups)):
         top = tl.maximum(top, tl.max(tl.abs(groups[group]), 1, keep_dims=True))
     return tl.max(top, 2, keep_dims=True)
 
@@ -167,12 +181,18 @@ def convert_query(t: Tensors, latent: tl.tensor, rotary_at: tl.tensor, C: tl.con
         rotary = load_rows(rotary_at, C.rotary, C)
     else:
         rotary = tl.zeros([C.rows, 1, RUN], tl.float32)  # which no product takes
-    groups = [load_rows(latent + group * BYTES, C.group_width, C) for group in C.group_numbers]
+    if C.decoder.run > 1:
+        groups = load_by_planes(latent, C)
+    else:
+        groups = [load_rows(latent + group * BYTES, C.group_width, C) for group in C.group_numbers]
     exponent = tl.zeros([C.rows, 1, 1], tl.int32)
     if C.query.full_range and not C.format.operand.full_range:  # bring the row's largest value to 2^14
         exponent = tl.maximum(exponent_of(largest_of(groups, rotary, C)) - 14, -100)
     factor = power_of_two(-exponent)
-    groups = [as_operands(values * factor, C.format.operand, C.decoder.planes, C) for values in groups]
+    if C.decoder.run > 1:
+        groups = ([as_operands(plane * factor, C.format.operand, 1, C)[0] for plane in groups],)
+    else:
+        groups = [as_operands(values * factor, C.format.operand, C.decoder.planes, C) for values in groups]
     if C.format.rotary is None:
         planes = as_operands(rotary * factor, C.format.operand, C.rotary_planes, C)
     else:

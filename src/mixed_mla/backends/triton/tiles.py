@@ -111,9 +111,10 @@ def load_planes(
 def load_rotary(t: Tensors, s: Sizes, place: Place, factors: tl.tuple, C: tl.constexpr) -> tl.tuple:
     """Or the tail, which lies in its place."""
     if C.format.rotary is None:
-        planes = load_planes(t.rope, s.rope, place, factors[1], C.rotary, C)
+        address = t.data + C.latent * C.format.element.bits // 8 if C.format.rotary_follows else t.rope
+        planes = load_planes(address, s.rope, place, factors[1], C.rotary, C)
         if C.rotary_planes < C.decoder.planes:
-            planes = (interleave(planes),)
+            planes = (interleave(planes, C.decoder.run),)
     else:
         planes = (load_words(t.rope, s.rope, place, C.rotary + C.format.tail, C.format.rotary.cell, C),)
     return planes

@@ -20,6 +20,7 @@ class Decoder:
     word: tl.dtype  # what the codes travel as
     plane: Any  # jit: (words, factors, PLANE) to `[tokens, columns / planes]`, in the operands' type
     planes: int = 1
+    run: int = 1  # neighbouring columns that stay together in a plane
     unit: float = 1.0  # a cached value over its decoded one, but for scales
     factors: Any = None  # jit, under `scaled_operands`: scales as they are stored to what `plane` takes
 
@@ -44,14 +45,22 @@ class Traits:
     scale: Element | None = None
     load_scales: Any = None  # jit: (t, s, place, C)
     largest_scale: int | None = None  # under `scaled_operands`, as stored: one above it gives NaN
+    # jit, under `scaled_operands`: (t, s, place, C) to int32 `[tokens, 1]`. Two to that power multiplies the
+    # token's operands: see exponents.py.
+    load_exponents: Any = None
     rotary: Element | None = None  # under `scaled_products`: a 16-bit type, with no scale
     tail: int = 0  # the last so many latent values are stored as the rotary ones, and there are no others
+    rotary_follows: bool = False  # whether the rotary codes follow the latent ones, and do not end the token
 
     def __post_init__(self) -> None:
         assert self.scaled_operands + self.scaled_products == (self.block > 0) == (self.scale is not None)
-        assert self.scaled_operands == (self.largest_scale is not None)
+        assert self.scaled_operands == (self.largest_scale is not None) + self.has_exponents
         assert self.scaled_products == (self.rotary is not None)
         assert self.scaled_products or not self.tail
+
+    @property
+    def has_exponents(self) -> bool:
+        return self.load_exponents is not None
 
     @property
     def scales_ahead(self) -> bool:

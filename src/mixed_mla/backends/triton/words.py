@@ -18,6 +18,39 @@ class Place(NamedTuple):
 
 
 @triton.jit
+def first_words(
+    address: tl.tensor, strides: SlotStrides, place: Place, WORD: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    start = address + place.page.to(tl.int64) * strides.page + place.in_page.to(tl.int64) * strides.slot
+    return pointer(start, WORD, ALIGNED)
+
+
+@triton.jit
+def words_at(
+    rows: tl.tensor, strides: SlotStrides, columns: tl.tensor,
+    WORD: tl.constexpr, C: tl.constexpr, ALIGNED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if C.runs:  # these steps tell Triton that the offsets are small, and what divides them
+        step = strides.slot.to(tl.int32) & (LONGEST_STEP - 1)
+        if ALIGNED:
+            step = (step >> 4) * (128 // WORD.primitive_bitwidth)
+        words = rows + (tl.arange(0, C.tokens)[:, None] * step + columns)
+    else:
+        words = rows[:, None] + columns
+    return words
+
+
+@triton.jit
+def load_columns(
+    address: tl.tensor, strides: SlotStrides, place: Place, columns: tl.tensor,
+    WORD: tl.constexpr, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Those words, `[1, count]`, of each token's row, which is aligned."""
+    rows = first_words(address, strides, place, WORD, True)
+    return tl.load(words_at(rows, strides, columns, WORD, C, True), place.real[:, None], 0)
+
+
+@triton.jit
 def load_words(
     address: tl.tensor,
     strides: SlotStrides,
@@ -29,15 +62,8 @@ def load_words(
 ) -> tl.tensor:
     """The first COUNT of each token's row, and zeros up to a power of two."""
     PADDED: tl.constexpr = triton.next_power_of_2(COUNT)
-    start = address + place.page.to(tl.int64) * strides.page + place.in_page.to(tl.int64) * strides.slot
-    rows, columns = pointer(start, WORD, ALIGNED), tl.arange(0, PADDED)[None, :]
-    if C.runs:  # these steps tell Triton that the offsets are small, and what divides them
-        step = strides.slot.to(tl.int32) & (LONGEST_STEP - 1)
-        if ALIGNED:
-            step = (step >> 4) * (128 // WORD.primitive_bitwidth)
-        words = rows + (tl.arange(0, C.tokens)[:, None] * step + columns)
-    else:
-        words = rows[:, None] + columns
+    rows, columns = first_words(address, strides, place, WORD, ALIGNED), tl.arange(0, PADDED)[None, :]
+    words = words_at(rows, strides, columns, WORD, C, ALIGNED)
     real = place.real[:, None]
     if COUNT < PADDED:
         real &= columns < COUNT

@@ -1,5 +1,7 @@
 """MXFP4. Its scales are powers of two, so a scaled code is exact as a bf16 operand."""
 
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 
@@ -101,3 +103,4 @@ MXFP4 = Traits(
     load_scales=load_e8m0_rows,
     largest_scale=LARGEST_FP4_SCALE.value,
 )
+MXFP4_16 = replace(MXFP4, name="mxfp4_16", block=16)
