@@ -39,7 +39,7 @@ def across_lanes(w, i):
     value, name = np.where(exists, w.read(i.vsrc0)[0, sources % 64], 0).astype(np.uint32), i.op.name
     if "MOV" not in name:
         type = {"F32": np.float32, "U32": np.uint32, "I32": np.int32}[name.split("_")[2]]
-        operation = {"ADD": np.add, "MAX": np.maximum}[name.split("_")[1]]
+        operation = {"ADD": np.add, "MAX": np.maximum, "MIN": np.minimum}[name.split("_")[1]]
         value = operation(value.view(type), w.read(i.vsrc1)[0].view(type)).view(np.uint32)
     enabled = (i.row_mask >> (LANES >> 4) & i.bank_mask >> (in_row >> 2) & 1 != 0) & (exists | bool(i.bc))
     w.write(i.vdst, np.where(enabled, value, w.read(i.vdst)))

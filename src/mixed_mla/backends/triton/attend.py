@@ -41,6 +41,13 @@ def next_pass(
 
 
 @triton.jit
+def leave_if(finished: tl.tensor) -> None:
+    """Triton cannot return from a loop, and a jump over the code for empty requests misses the cache."""
+    text: tl.constexpr = "{.reg .pred p; setp.ne.b32 p, $1, 0; @p exit;} // $0"
+    tl.inline_asm_elementwise(text, "=r,r", [finished.to(tl.int32)], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def attend(t: Tensors, s: Sizes, softmax_scale: tl.float32, o: Options, C: tl.constexpr) -> None:
     crews, worker, own_row, share, at, number, end, busy = set_out(t, s, C)
     row = worker * 0  # the first of the next pass
@@ -69,6 +76,8 @@ def attend(t: Tensors, s: Sizes, softmax_scale: tl.float32, o: Options, C: tl.co
                 finish(t, s, split, crews.size.value, sums, factor, lse, C)
         done = tl.where(pauses, done + s.stretch, 0)
         if not pauses:
+            if not C.amd and not C.tall:
+                leave_if((number + 1 == end) & (rows <= crews.size.value * C.rows) & (busy == s.requests))
             at, number, row = next_pass(t, s, crews, at, number, row, rows, tiles, C)
     if busy < s.requests:
         fill_empty(t, s, o, crews, worker, own_row, C)

@@ -13,7 +13,7 @@ from .rows import Split, row_offset, store_lse, store_sums
 from .scratch import room_of
 
 NO_PEAK = tl.constexpr(-3e38)  # finite, so that a row which sees nothing subtracts no -inf from -inf
-COMBINER_ROWS = 2  # a program of `attend` has a combiner for every so many
+COMBINER_ROWS = tl.constexpr(2)  # a program of `attend` has a combiner for every so many
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def blend(t: Tensors, s: Sizes, split: Split, crew: tl.tensor, DEPTH: tl.constex
     COLUMNS: tl.constexpr = 4 * C.latent // DEPTH  # so that a combiner seldom has a second slice
     SLICES: tl.constexpr = C.latent // COLUMNS
     first_program, others = tl.program_id(0) - split.rank * crew, split.workers - 1
-    combiner, combiners = split.rank - 1 + tl.program_id(1) * others, others * tl.num_programs(1)
+    combiner, combiners = split.rank - 1 + tl.program_id(1) * others, others * (C.rows // COMBINER_ROWS)
     for part in range(combiner, split.rows * SLICES, combiners):
         row, columns = part // SLICES, part % SLICES * COLUMNS + tl.arange(0, COLUMNS)
         peak, total, sums = tl.full([], NO_PEAK, tl.float32), 0.0, tl.zeros([COLUMNS], tl.float32)

@@ -59,7 +59,7 @@ def launcher(shape: Shape, sizes: Sizes, device: torch.device) -> Launch:
     """The launch takes addresses by the names of `Tensors`. Scratch memory is optional."""
     start, finish = (load(function, shape, device, **flags) for function, flags in kernels(shape))
     programs, size = programs_of(sizes), scratch_bytes(shape, sizes)
-    finishers = shape.rows if shape.invariant else shape.rows // COMBINER_ROWS  # for each program
+    finishers = shape.rows if shape.invariant else shape.rows // COMBINER_ROWS.value  # for each program
 
     def launch(
         softmax_scale: float, scratch: int = 0, options: Options = NO_OPTIONS, /, **addresses: int
