@@ -107,7 +107,7 @@ def load_rows(addresses: tl.tensor, COLUMNS: tl.constexpr, C: tl.constexpr) -> t
 
 @triton.jit
 def load_by_planes(addresses: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The latent part of those, where planes have runs. Split later, they would stay in registers, and spill."""
+    """Its latent part, where planes have runs. If split after the load, they would stay in registers."""
     tl.static_assert(C.groups == 1 and C.query.mantissa_bits <= C.format.operand.mantissa_bits)
     rows = pointer(addresses, C.query.cell, C.aligned)[:, None, None]
     index = tl.arange(0, C.latent // C.decoder.planes)[None, None, :]
