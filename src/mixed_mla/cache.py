@@ -84,7 +84,7 @@ def _sized(format: Format, latent: int | None, data: Facts, rope: Facts | None) 
     """The format at the widths that the tensors have."""
     if rope is None:
         choices = {x.token_bytes: x for x in formats.with_latent(format.name, latent or LATENT)}
-        if latent is None and format.blocks and not format.blocks.apart:
+        if latent is None and format.rotary and format.blocks and not format.blocks.apart:
             # Without its rotary part it has the 528 bytes of DeepSeek-V4.1's token, whose scales are others.
             choices = {size: x for size, x in choices.items() if x.widths.rotary}
         hint = f" with latent={latent}" if latent else ". For other tokens, pass latent"
@@ -101,9 +101,9 @@ def _sized(format: Format, latent: int | None, data: Facts, rope: Facts | None) 
 
 
 def _looks_finer(row_bytes: int, format: Format) -> bool:
-    """Whether a row of scales has twice the format's count, bare or padded to a multiple of 8 bytes."""
+    """Whether a row of MXFP4's scales has twice their count, bare or padded to a multiple of 8 bytes."""
     twice = 2 * format.scale_bytes
-    return twice <= row_bytes <= twice + -twice % 8
+    return format.name == "mxfp4" and twice <= row_bytes <= twice + -twice % 8
 
 
 def _check_block_scales(scales: Facts, format: Format, data: Facts) -> None:
@@ -116,8 +116,9 @@ def _check_block_scales(scales: Facts, format: Format, data: Facts) -> None:
     if _looks_finer(scales.shape[-1], format):
         raise ValueError(
             f"scales has {scales.shape[-1]} bytes a slot, which suggests one for each {block // 2} values, "
-            f"as in SGLang's FP4 pool or NVFP4. Format {format.name!r} has one for each {block}, and cannot "
-            f"read those. If all but the first {count} are padding, pass scales[..., :{count}]."
+            f"and format {format.name!r} has one for each {block}. For SGLang's FP4 pool, pass format "
+            f"'mxfp4_16'; no format reads NVFP4. If all but the first {count} are padding, pass "
+            f"scales[..., :{count}]."
         )
     scales.expect_dense_rows()
 
@@ -162,10 +163,10 @@ class KVCache:
 
     Args:
         data: `[slots, width]` or `[pages, page_size, width]`. Outer strides are free.
-        format: "bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4" or "mxfp4".
-            By default, what the dtype implies.
-        scales: for fp8, one float32; for MXFP4, an E8M0 byte for each 32 values, in rows that may be padded.
-            fp8_v4 has none where `data` is its planar `[pages, page_size, 584]`.
+        format: "bf16", "fp16", "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "fp8_v4", "int6", "mxfp4"
+            or "mxfp4_16". By default, what the dtype implies.
+        scales: for fp8, one float32; for MXFP4, an E8M0 byte for each 32 values, or each 16 in mxfp4_16, in
+            rows that may be padded. fp8_v4 has none where `data` is its planar `[pages, page_size, 584]`.
         rope: the rotary part, where it lives apart; `data` then holds the latent part alone.
         latent: how many leading values of a token are also its value vector: 128, 256 or 512. By default 512,
             or with `rope` all that `data` holds. The rest are rotary: 0, 32 or 64.

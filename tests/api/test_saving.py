@@ -19,7 +19,7 @@ from support import (
 )
 
 import mixed_mla as mla
-from mixed_mla import reference
+from mixed_mla import formats, reference
 from mixed_mla.testing import LAYOUTS, make_problem
 
 STORED = Path(__file__).parent / "stored"
@@ -52,14 +52,11 @@ def assert_same_cache(got, want):
 def test_a_cache_comes_back_whole(format, round_trip):
     cache = mla.quantize(torch.randn(2, 3, 576), format)
     forms = [cache, with_tensors(cache, data=spread(cache.data))]
-    if not format.startswith("fp8_block"):
+    if formats.FORMATS[format].separable:
         forms.append(rope_apart(cache))
-    if format == "mxfp4":
-        forms.append(
-            mla.KVCache(
-                cache.data.view(torch.float4_e2m1fn_x2), scales=cache.scales.view(torch.float8_e8m0fnu)
-            )
-        )
+    if format.startswith("mxfp4"):
+        typed = cache.data.view(torch.float4_e2m1fn_x2), cache.scales.view(torch.float8_e8m0fnu)
+        forms.append(with_tensors(cache, data=typed[0], scales=typed[1]))
     for form in forms:
         assert_same_cache(back := round_trip(form), form)
         assert_same_bits(mla.dequantize(back), mla.dequantize(cache))

@@ -62,7 +62,8 @@ def assert_appends(target, cache, slots):
 def test_slots_past_32_bit_offsets(target, format):
     pages, like = 2 * FIRST_FAR_SLOT // PAGE + 32, make_problem(format, [1]).cache
     data = untouched(target, pages, PAGE, like.data[0].nbytes)
-    scales = untouched(target, pages, PAGE, 18) if format == "mxfp4" else target.put(like.scales)
+    apart = format.startswith("mxfp4")
+    scales = untouched(target, pages, PAGE, like.scales.shape[-1]) if apart else target.put(like.scales)
     cache = mla.KVCache(data.view(like.data.dtype), format, scales=scales)
     for slot in FIRST_FAR_SLOT, 2 * FIRST_FAR_SLOT:
         first = slot // PAGE - 4  # so that the requests lie on both sides of it
@@ -89,8 +90,8 @@ def test_a_layers_view_of_a_pool_past_4_gib(target):
             data = pool[:, 2**20 :][:, : small[0].nbytes].unflatten(1, (PAGE, -1))
             # make_problem leaves its first and last pages unused; here the pool's last page must count.
             data[1:].copy_(small.view(torch.uint8)[:-1])
-            if format == "mxfp4":
-                scales = pool[:, : PAGE * 18].unflatten(1, (PAGE, 18))
+            if format.startswith("mxfp4"):
+                scales = pool[:, : scales[0].nbytes].unflatten(1, (PAGE, -1))
                 scales[1:].copy_(problem.cache.scales[:-1])
             cache = mla.KVCache(data.view(small.dtype), format, scales=scales)
             q, far = target.put((problem.q, moved(problem.layout, 1)))
@@ -143,7 +144,7 @@ def of_length(format, layout, length, target):
     small = make_problem(format, [PAGE], layout="paged", page_size=PAGE)
     pages = length // PAGE
     data = spread(small.cache.data[1].view(torch.uint8).repeat(pages, 1, 1)).view(small.cache.data.dtype)
-    scales = small.cache.scales[1].repeat(pages, 1, 1) if format == "mxfp4" else small.cache.scales
+    scales = small.cache.scales[1].repeat(pages, 1, 1) if format.startswith("mxfp4") else small.cache.scales
     placed = {
         "ragged": mla.Ragged(ints([0, length])),
         "paged": mla.Paged(torch.arange(pages)[None], ints([length])),
@@ -161,7 +162,7 @@ def peak_host_bytes(call):
     return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
 
 
-@pytest.mark.parametrize(("format", "layout"), list(zip(FORMATS, LAYOUTS * 2, strict=False)))
+@pytest.mark.parametrize(("format", "layout"), list(zip(FORMATS, LAYOUTS * 3, strict=False)))
 def test_host_memory_does_not_grow_with_the_cache(target, format, layout):
     if target.backend != "cpu":
         pytest.skip("measures the CPU back end")

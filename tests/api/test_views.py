@@ -46,10 +46,10 @@ def test_a_cache_that_is_one_layer_of_a_byte_pool(target, format, layout, page_s
     problem = make_problem(format, LENGTHS, layout=layout, page_size=page_size)
     data, scales = problem.cache.data, problem.cache.scales
     size = data[0].nbytes
-    layer = torch.full((len(data), 3, size + page_size * 20), 0xFF, dtype=torch.uint8)[:, 1]
+    layer = torch.full((len(data), 3, size + page_size * 40), 0xFF, dtype=torch.uint8)[:, 1]
     data = layer[:, :size].unflatten(1, (page_size, -1)).view(data.dtype).copy_(data)
-    if format == "mxfp4":
-        scales = layer[:, size : size + page_size * 18].unflatten(1, (page_size, 18)).copy_(scales)
+    if format.startswith("mxfp4"):
+        scales = layer[:, size : size + scales[0].nbytes].unflatten(1, (page_size, -1)).copy_(scales)
     target.check(problem, cache=mla.KVCache(data, format, scales=scales))
 
 

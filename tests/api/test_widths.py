@@ -23,9 +23,11 @@ from mixed_mla import formats
 from mixed_mla.testing import LAYOUTS, make_problem, relative_error
 
 OTHERS = [key for key in formats.SIZED if key[1:] != (512, 64)]
-every_other = pytest.mark.parametrize(("format", "latent", "rotary"), OTHERS)
+# mxfp4_16 differs from mxfp4 in its count of scales, so few widths do: each latent and each rotary one, once.
+SAMPLED = [key for key in OTHERS if key[0] != "mxfp4_16" or key[1:] in ((128, 64), (256, 32), (512, 0))]
+every_other = pytest.mark.parametrize(("format", "latent", "rotary"), SAMPLED)
 separable = pytest.mark.parametrize(
-    ("format", "latent", "rotary"), [key for key in OTHERS if formats.SIZED[key].separable]
+    ("format", "latent", "rotary"), [key for key in SAMPLED if formats.SIZED[key].separable]
 )
 
 
@@ -49,9 +51,11 @@ def test_decode(target, format, latent, rotary, heads):
         ("fp8", 256, 64, 16),
         ("fp8_block", 512, 0, 16),
         ("fp8_v4", 512, 0, 64),
+        ("int6", 512, 0, 16),
         ("mxfp4", 128, 64, 16),
         ("mxfp4", 256, 32, 32),
         ("mxfp4", 512, 0, 64),
+        ("mxfp4_16", 256, 32, 32),
     ],
 )
 def test_each_shape_of_kernel(target, format, latent, rotary, heads):
@@ -121,10 +125,12 @@ def test_a_token_has_no_padding(format, latent, rotary):
         "fp8_block": latent + 16 + 2 * rotary,
         "fp8_block_fnuz": latent + 16 + 2 * rotary,
         "fp8_v4": 576,
+        "int6": (latent + rotary) * 3 // 4 + 16,
         "mxfp4": (latent + rotary) // 2,
+        "mxfp4_16": (latent + rotary) // 2,
     }.get(format, (latent + rotary) * (1 if format.startswith("fp8") else 2))
     assert cache.data.nbytes == 30 * bytes_of_a_token
-    assert relative_error(mla.dequantize(cache), values) < (0.13 if format == "mxfp4" else 0.04)
+    assert relative_error(mla.dequantize(cache), values) < (0.13 if format.startswith("mxfp4") else 0.04)
     assert_same_bits(mla.quantize(pair(values, latent), format).data, cache.data)
 
 

@@ -114,9 +114,11 @@ def test_bench_reports_each_shape_in_each_format(bench):
     assert status == 0, out
     rows = report["results"]
     assert [(row["format"], row["batch"], row["length"]) for row in rows] == [
-        (format, *shape) for format in ("bf16", "fp8", "mxfp4") for shape in ((2, 70), (3, 33))
+        (format, *shape)
+        for format in ("bf16", "fp8", "mxfp4", "int6", "mxfp4_16")
+        for shape in ((2, 70), (3, 33))
     ]
-    assert [row["bytes"] for row in rows[::2]] == [140 * 1152, 140 * 576, 140 * 306]
+    assert [row["bytes"] for row in rows[::2]] == [140 * size for size in (1152, 576, 306, 448, 324)]
     for row in rows:
         assert row["failure"] is None
         assert 0 < row["error"] <= testing.TOLERANCE
@@ -126,7 +128,7 @@ def test_bench_reports_each_shape_in_each_format(bench):
         assert f"{row['time_us']:,.1f}" in out
     mean = math.sqrt(rows[0]["time_us"] * rows[1]["time_us"])
     assert report["geometric_means"]["bf16"]["time_us"] == pytest.approx(mean)
-    assert out.count("geometric mean") == 3
+    assert out.count("geometric mean") == 5
     assert report["device"] in out
 
 
@@ -312,6 +314,10 @@ def test_the_plot_names_the_device_and_shows_failures(bench, monkeypatch, tmp_pa
     _, _, report = bench(*TINY, "--plot", tmp_path / "plot.svg")
     drawing = (tmp_path / "plot.svg").read_text()
     assert all(text in drawing for text in (report["device"], "3 x 33", "mxfp4", "fp8 failed"))
+
+
+def test_each_format_has_a_colour_of_its_own():
+    assert len({plot.COLOURS[format] for format in formats.FORMATS}) == len(formats.FORMATS)
 
 
 def test_a_plot_without_matplotlib_is_refused_at_once(command, monkeypatch, tmp_path, no_measuring):

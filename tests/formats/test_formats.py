@@ -116,9 +116,10 @@ def test_an_fp8_block_scale_is_the_least_power_of_two_that_fits_its_peak(target,
 @pytest.mark.parametrize("shape", [(8, 36), (8, 1, 36), (8, 40)], ids=str)
 def test_fp4_with_a_scale_for_each_16_values_is_not_taken_for_mxfp4(shape):
     data, scales = torch.zeros(8, 1, 288, dtype=torch.uint8), torch.zeros(shape, dtype=torch.uint8)
-    with pytest.raises(ValueError, match=r"each 16 values.*scales\[\.\.\., :18\]"):
+    with pytest.raises(ValueError, match=r"each 16 values.*'mxfp4_16'.*scales\[\.\.\., :18\]"):
         mla.KVCache(data, "mxfp4", scales=scales)
     assert mla.KVCache(data, "mxfp4", scales=scales[..., :18]).format == "mxfp4"
+    assert mla.KVCache(data, "mxfp4_16", scales=scales).format == "mxfp4_16"
 
 
 @pytest.mark.parametrize(
@@ -152,13 +153,17 @@ def test_nan_survives_quantize_and_spoils_only_the_values_that_share_its_scale(t
     kv = torch.randn(2, 576)
     kv[1, 170] = NAN
     back = mla.dequantize(quantize(target, kv, format), backend=target.backend).cpu()
-    begin, end = {"mxfp4": (160, 192), "fp8_block": (128, 256)}.get(format.removesuffix("_fnuz"), (170, 171))
+    shared = {"mxfp4": (160, 192), "mxfp4_16": (160, 176), "fp8_block": (128, 256), "int6": (0, 576)}
+    begin, end = shared.get(format.removesuffix("_fnuz"), (170, 171))
     assert back.isnan().nonzero().tolist() == [[1, at] for at in range(begin, end)]
 
 
 @pytest.mark.parametrize(
     ("format", "bound"),
-    [("bf16", 2e-3), ("fp16", 3e-4), ("fp8", 0.03), ("fp8_fnuz", 0.03), ("fp8_block", 0.03), ("mxfp4", 0.12)],
+    [
+        *(("bf16", 2e-3), ("fp16", 3e-4), ("mxfp4", 0.12), ("mxfp4_16", 0.12)),
+        *((format, 0.03) for format in ("fp8", "fp8_fnuz", "fp8_block", "int6")),
+    ],
 )
 def test_a_round_trip_loses_only_what_the_format_must(target, format, bound):
     kv = torch.randn(64, 576)
@@ -221,14 +226,15 @@ def test_the_default_fp8_scale_has_the_same_bits_on_every_device(target, format)
 def noise(format, *leading):
     """A cache of random bytes."""
     encoding = formats.FORMATS[format]
-    data, blocks = (torch.randint(256, (*leading, n), dtype=torch.uint8) for n in (encoding.token_bytes, 18))
+    sizes = encoding.token_bytes, encoding.scale_bytes
+    data, blocks = (torch.randint(256, (*leading, n), dtype=torch.uint8) for n in sizes)
     scales = blocks if encoding.scales_apart else torch.tensor([0.37]) if encoding.one_scale else None
     return mla.KVCache(data.view(encoding.dtypes[0]), format, scales=scales)
 
 
 def defined_values(cache):
     """`[slots, 576]` in float32, for a cache whose tensors are contiguous."""
-    scales = cache.scales.view(-1, 18) if cache.format == "mxfp4" else cache.scales
+    scales = cache.scales.flatten(0, -2) if cache.format.startswith("mxfp4") else cache.scales
     data = cache.data.view(torch.uint8)
     return formats.FORMATS[cache.format].decode(data.view(-1, data.shape[-1]), scales, torch.float32)
 
@@ -241,7 +247,7 @@ def test_dequantize_matches_the_definition_bit_for_bit(target, format, dtype):
 
 
 def strided(cache):
-    scales = spread(cache.scales, gap=3, start=5) if cache.format == "mxfp4" else cache.scales
+    scales = spread(cache.scales, gap=3, start=5) if cache.format.startswith("mxfp4") else cache.scales
     return with_tensors(cache, data=spread(cache.data), scales=scales)
 
 
@@ -251,7 +257,7 @@ def flat_scales(cache):
 
 
 def flat(cache):
-    scales = cache.scales.flatten(0, 1) if cache.format == "mxfp4" else cache.scales
+    scales = cache.scales.flatten(0, 1) if cache.format.startswith("mxfp4") else cache.scales
     return with_tensors(cache, data=cache.data.flatten(0, 1), scales=scales)
 
 
@@ -261,6 +267,7 @@ every_arrangement = pytest.mark.parametrize(
         *((format, arrange) for format in formats.USUAL for arrange in (with_tensors, flat, strided)),
         *((format, rope_apart) for format in formats.USUAL if formats.FORMATS[format].separable),
         ("mxfp4", flat_scales),
+        ("mxfp4_16", flat_scales),
     ],
 )
 
@@ -296,7 +303,7 @@ def test_append_writes_its_slots_and_not_a_byte_more(target, format, arrange, fo
     tokens, block_scales = formats.FORMATS[format].encode(kv[slots >= 0].float(), cache.scales)
     cache.data.view(torch.uint8).view(30, -1)[slots[slots >= 0]] = tokens
     if block_scales is not None:
-        cache.scales.view(30, 18)[slots[slots >= 0]] = block_scales
+        cache.scales.view(30, -1)[slots[slots >= 0]] = block_scales
     for got, want in zip(placed.tensors, arrange(cache).tensors, strict=True):
         if want is not None:
             assert_same_bits(storage_of(got), storage_of(want))
@@ -367,9 +374,8 @@ def test_quantize_takes_latents_that_require_a_gradient(target):
 def test_an_empty_cache_holds_zeros_in_its_formats_bytes(target, format):
     scale = 0.5 if format in ("fp8", "fp8_fnuz") else None
     cache = mla.KVCache.empty(3, 8, format, scale=scale, device=target.device)
-    size = {"bf16": 1152, "fp16": 1152, "fp8": 576, "fp8_block": 656, "mxfp4": 288}[
-        format.removesuffix("_fnuz")
-    ]
+    sizes = {"bf16": 1152, "fp16": 1152, "fp8": 576, "fp8_block": 656, "int6": 448, "mxfp4": 288}
+    size = sizes[format.removesuffix("_fnuz").removesuffix("_16")]
     assert cache.data.view(torch.uint8).shape == (3, 8, size)
     assert (cache.format, cache.data.device) == (format, target.device)
     assert torch.equal(mla.dequantize(cache, backend=target.backend).cpu().float(), torch.zeros(3, 8, 576))

@@ -32,8 +32,10 @@ def no_grad():
 
 
 @pytest.fixture
-def model(device):
-    return build("v3_narrow").to(device.device)
+def model(device, request):
+    """A narrow one, but for int6, which holds none."""
+    is_int6 = "format" in request.fixturenames and request.getfixturevalue("format") == "int6"
+    return build("v3_yarn" if is_int6 else "v3_narrow").to(device.device)
 
 
 @pytest.mark.parametrize("format, rotate", [("fp16", True), ("fp8", False)])
@@ -53,6 +55,7 @@ def test_keys_and_values_are_the_stock_ones(model, format, rotate):
         ("fp16", False, (96, 16), (128, 32), 320),
         ("fp8", True, (128, 64), (128, 64), 192),
         ("fp8_block", False, (256, 32), (512, 32), 592),
+        ("int6", True, (512, 64), (512, 64), 448),
         ("mxfp4", True, (256, 32), (256, 32), 144),
     ],
 )
@@ -68,6 +71,21 @@ def test_a_token_is_stored_at_the_least_widths_that_the_format_holds(
     kv = caches[-1].layers[0].kv
     assert (kv.latent, kv.data[0, 0].nbytes) == (stored[0], size)
     assert mla.dequantize(kv).shape[-1] == sum(stored)
+
+
+@every_format
+def test_the_formats_of_under_8_bits_are_rotated_by_default(model, format):
+    assert fill(enable(model, format)).layers[0].rotate == (format in ("int6", "mxfp4", "mxfp4_16"))
+
+
+@pytest.mark.parametrize("widths", [(256, 64), (512, 32)], ids=str)
+def test_int6_refuses_a_model_of_other_widths(widths):
+    model = build(kv_lora_rank=widths[0], qk_rope_head_dim=widths[1])
+    with pytest.raises(
+        ValueError, match=r"'int6' holds .*512 \+ 64, and the model has {} \+ {}".format(*widths)
+    ):
+        enable(model, "int6")
+    assert type(fill(model).layers[0]) is transformers.DynamicLayer
 
 
 def evict(layer):

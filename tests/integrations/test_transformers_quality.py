@@ -57,6 +57,13 @@ def test_newest_adds_a_row_for_each_small_format(quality, make):
     assert 0 < mixed["kl"] < plain["kl"] and 0 < mixed["recall_kl"] < plain["recall_kl"]
 
 
+@pytest.mark.parametrize(("latent", "left_out"), [(512, set()), (256, {"int6"})])
+def test_the_default_formats_are_those_that_fit_the_model(quality, latent, left_out):
+    _, report = quality(build(kv_lora_rank=latent, num_hidden_layers=1), "--tokens", "64")
+    rotated = {row["format"] for row in report["results"] if row["rotate"]}
+    assert rotated == {"fp8", "fp8_block", "int6", "mxfp4", "mxfp4_16"} - left_out
+
+
 def test_each_answer_of_the_recall_test_lies_half_a_context_back_and_nowhere_else():
     contexts = torch.arange(270).split(101)
     samples = recall.samples(contexts)
@@ -94,6 +101,7 @@ def test_quality_refuses_a_model_that_does_not_fit_and_options_that_show_nothing
     for model, options, message in [
         (llama(head_dim=128), [], "do not fit one token"),
         (llama(), ["--text", str(tmp_path / "short.txt")], "--text has 9 tokens"),
+        (build("v3_narrow"), ["--formats", "int6", "--tokens", "64"], "Format 'int6' holds"),
         (llama(), ["--newest", "0"], "expected 1 or more"),
         (llama(), ["--newest", "50", "--tokens", "100"], "--newest is 50; expected less than 50"),
         (llama(), ["--newest", "8", "--formats", "fp16"], "--newest needs a format"),

@@ -28,7 +28,7 @@ from mixed_mla.integrations.transformers.cache import LatentLayer
 from mixed_mla.integrations.transformers.step import Step
 from mixed_mla.testing import relative_error
 
-SMALL_FORMATS = "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "mxfp4"
+SMALL_FORMATS = "fp8", "fp8_fnuz", "fp8_block", "fp8_block_fnuz", "int6", "mxfp4"
 FIRST, SPARE, SCALE = 4, 32, 0.1  # the first two as the manual has them
 
 

@@ -37,7 +37,7 @@ TOP_K = {  # with the name of the model type of its text part
 }
 # Relative L2 in the logits. The first two are rounding alone.
 BOUNDS = {"bf16": 1e-2, "fp16": 2e-3, "fp8": 0.1, "fp8_fnuz": 0.1, "mxfp4": 0.4}
-BOUNDS |= {"fp8_block": 0.1, "fp8_block_fnuz": 0.1}
+BOUNDS |= {"fp8_block": 0.1, "fp8_block_fnuz": 0.1, "int6": 0.1, "mxfp4_16": 0.4}
 IDS = torch.randint(1, 97, (2, 44), generator=torch.Generator().manual_seed(3))
 
 

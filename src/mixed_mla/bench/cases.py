@@ -14,7 +14,8 @@ from ..layouts import Sparse
 
 Shape = tuple[int, int]  # (batch, length)
 
-FORMATS = ("bf16", "fp8", "mxfp4")
+FORMATS = ("bf16", "fp8", "mxfp4")  # the leaderboard's
+SMALL = ("int6", "mxfp4_16")  # they follow those on its shapes, and in the suite of serving
 LEADERBOARD_SHAPES: Sequence[Shape] = list(product((4, 32, 64, 256), (1024, 8192)))
 CPU_SHAPES: Sequence[Shape] = list(product((1, 4, 8, 16), (512, 4096)))
 CPU_SHRINK = 8  # divides the batches and the lengths of the suites that have their own
@@ -122,7 +123,7 @@ def leaderboard(shapes: Sequence[Shape], chosen: Sequence[str] | None) -> list[C
     """Even lengths in contiguous slots, with 16 heads."""
     return [
         Case(f"{batch} x {length}", format, batch, length)
-        for format in chosen or FORMATS
+        for format in chosen or (*FORMATS, *SMALL)
         for batch, length in shapes
     ]
 
@@ -156,9 +157,8 @@ def _sparse(format: str, shrink: int) -> Case:
 
 def serving(chosen: Sequence[str] | None, shrink: int = 1) -> list[Case]:
     """Paging, skew, more query rows and top-k. By default top-k also runs in DeepSeek-V3.2's own format."""
-    cases = [
-        case for format in chosen or FORMATS for case in (*_dense(format, shrink), _sparse(format, shrink))
-    ]
+    names = chosen or (*FORMATS, *SMALL)
+    cases = [case for format in names for case in (*_dense(format, shrink), _sparse(format, shrink))]
     return cases if chosen else [*cases, _sparse("fp8_block", shrink)]
 
 

@@ -14,7 +14,7 @@ COMMANDS = {"info": info, "check": check, "bench": bench, "export": export, "qua
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mixed-mla",
-        description="MLA decode over bf16, fp8 and MXFP4 caches: inspect, test and time it on this machine.",
+        description="MLA decode over bf16, fp8, int6 and MXFP4 caches: inspect, test and time it here.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"mixed-mla {__version__}")

@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=list(FORMATS),
         metavar="FORMAT",
-        help=f"any of {either(FORMATS)} (default: {' '.join(cases.FORMATS)}; for cliffs, fp8)",
+        help=f"any of {either(FORMATS)} (default: {' '.join(cases.FORMATS)}; for leaderboard and serving, "
+        f"{' '.join(cases.SMALL)} too; for cliffs, fp8)",
     )
     parser.add_argument(
         "--submission",

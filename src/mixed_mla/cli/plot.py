@@ -7,7 +7,7 @@ from ..bench.results import Report, Result
 from .table import heading
 
 SUFFIXES = (".png", ".svg", ".pdf")
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
+# From Okabe and Ito's palette and Tol's, which colour-blind readers can tell apart.
 COLOURS = {
     "bf16": "#0072B2",
     "fp16": "#56B4E9",
@@ -16,7 +16,9 @@ COLOURS = {
     "fp8_block": "#CC79A7",
     "fp8_block_fnuz": "#882255",
     "fp8_v4": "#999933",
+    "int6": "#332288",
     "mxfp4": "#009E73",
+    "mxfp4_16": "#117733",
 }
 MARKERS = {"FlashMLA": "o", "FlashMLA a8w8": "s", "FlashInfer": "D", "FlashAttention-3": "v", "PyTorch": "^"}
 INK, FAINT = "#222222", "#666666"

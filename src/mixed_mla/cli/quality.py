@@ -17,7 +17,7 @@ from .terminal import UsageError, new_table, say, track
 
 HELP = "measure what each cache format costs a model, on text and on recall, against a bf16 cache"
 
-DEFAULT_FORMATS = ("fp8", "fp8_block", "mxfp4")
+DEFAULT_FORMATS = ("fp8", "fp8_block", "int6", "mxfp4", "mxfp4_16")
 SHORTEST = 64  # tokens in a window
 COLUMNS = {
     "error": "{attention_error:.1%}",
@@ -52,9 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--formats",
         nargs="+",
         choices=USUAL,
-        default=DEFAULT_FORMATS,
         metavar="FORMAT",
-        help=f"any of {either(USUAL)} (default: {' '.join(DEFAULT_FORMATS)})",
+        help=f"any of {either(USUAL)} (default: {' '.join(DEFAULT_FORMATS)}, if they fit the model)",
     )
     parser.add_argument(
         "--newest",
@@ -154,11 +153,11 @@ def run(arguments: argparse.Namespace) -> int:
     files.check_distinct({"--json": arguments.json, "--text": arguments.text})
     if arguments.json:
         files.check_writable("--json", arguments.json)
-    if arguments.newest and not any(map(_is_small, arguments.formats)):
+    if arguments.newest and not any(map(_is_small, arguments.formats or DEFAULT_FORMATS)):
         raise UsageError("--newest needs a format of fewer than 16 bits among --formats.")
     text = _text(arguments.text)
     model, tokenizer = _load(arguments.model)
-    from ..quality.measure import Form, has_latents
+    from ..quality.measure import Form, fits, has_latents
 
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids[: arguments.tokens], dtype=torch.int64)
     windows = [window for window in ids.split(arguments.window) if len(window) >= SHORTEST]
@@ -170,7 +169,7 @@ def run(arguments: argparse.Namespace) -> int:
             "recall test would find its answers among the newest tokens. Raise --window and --tokens."
         )
     forms = [Form("bf16")]
-    for format in dict.fromkeys(arguments.formats):
+    for format in dict.fromkeys(arguments.formats or [x for x in DEFAULT_FORMATS if fits(model, x)]):
         forms += [Form(format)] * (format != "bf16")
         if _is_small(format):
             forms += [Form(format, True, newest) for newest in dict.fromkeys([None, arguments.newest])]

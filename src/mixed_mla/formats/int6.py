@@ -34,7 +34,7 @@ class Sextets(Element):
         x, y, z = (shorts & 15).unbind(2)
         whole = torch.stack([shorts >> 4, shorts >> 10], 3).flatten(2, 3) & 63
         codes = torch.cat([whole, torch.stack([x << 2 | z & 3, y << 2 | z >> 2], 2)], 2)
-        return codes.flatten(1).to(dtype) - (STEPS - 0.5)
+        return codes.flatten(1).to(dtype).sub_(STEPS - 0.5)
 
 
 class Ratios(Element):

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ..formats import FORMATS
 from ..integrations import transformers as integration
-from ..integrations.transformers import stock
+from ..integrations.transformers import checks, stock
 from ..integrations.transformers.adoption import Form
 from ..integrations.transformers.cache import MAX_QUERIES
 from . import factored
@@ -29,6 +30,12 @@ class Figures(NamedTuple):
 
 def has_latents(model: Any) -> bool:
     return bool(stock.bodies(model))
+
+
+def fits(model: Any, format: str) -> bool:
+    """Whether `enable` takes the model's widths in this format. The stand-in's are always taken."""
+    modules = [module for module in stock.attentions(model) if not stock.is_windowed(module)]
+    return not any(checks.misfit(module, FORMATS[format]) for module in modules)
 
 
 @torch.no_grad()

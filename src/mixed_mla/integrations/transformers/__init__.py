@@ -55,7 +55,7 @@ def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None, wind
 
     Args:
         rotate: mix each 64 values by a Hadamard matrix before they are quantized, which spreads outliers.
-            By default, for MXFP4 alone.
+            By default, for the formats of under 8 bits: int6, mxfp4 and mxfp4_16.
         window: a query reads so many of the newest tokens, its own among them, and the first four of its
             sequence in bf16. It reads all the others in `format`.
     """
@@ -83,11 +83,14 @@ def enable(model: Any, format: str = "bf16", *, rotate: bool | None = None, wind
         raise ValueError("No self_attn of the model is transformers' own, so none has a kv_b_proj to absorb.")
     for module in modules:
         checks.check_module(module)
+        if reason := checks.misfit(module, encoding):
+            raise ValueError(reason)
     for module in {(type(module), module.qk_rope_head_dim): module for module in modules}.values():
         trial.check(module)
 
+    form = Form(encoding.name, encoding.element.bits < 8 if rotate is None else bool(rotate), window)
     for each in bodies:
-        body.patch(each, Form(encoding.name, format == "mxfp4" if rotate is None else bool(rotate), window))
+        body.patch(each, form)
     for module in modules:
         attention.patch(module)
     for module in model.modules():

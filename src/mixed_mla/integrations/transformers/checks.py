@@ -7,7 +7,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...data import torch_private
 from ...data.facts import either
-from ...formats import LATENT, ROTARY
+from ...formats import LATENT, ROTARY, Format
 from . import indexed, patches, stock
 from .picks import is_indexed
 from .projection import WAY_OUT, linear_of
@@ -49,6 +49,18 @@ def check_module(module: Any) -> Any:
             f"has sinks. Remove it, {WAY_OUT}"
         )
     return linear
+
+
+def misfit(module: Any, format: Format) -> str | None:
+    """Other formats pad a narrow token. In int6 most would then take more bytes than in fp8."""
+    widths = module.kv_lora_rank, module.qk_rope_head_dim
+    if format.name != "int6" or widths in format.holds:
+        return None
+    held = either(["{} + {}".format(*x) for x in format.holds])
+    return (
+        f"Format 'int6' holds a kv_lora_rank + qk_rope_head_dim of {held}, and the model has "
+        f"{widths[0]} + {widths[1]}. Choose 'fp8' with rotate=True, or 'mxfp4'."
+    )
 
 
 def sinks_of(module: Any) -> Any:
