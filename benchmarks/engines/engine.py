@@ -17,6 +17,8 @@ from workload import Prompt
 
 OURS = "mixed-mla"
 VALUE_BYTES = {"bf16": 2, "fp16": 2, "fp8": 1, "fp8_block": Fraction(656, 576), "mxfp4": Fraction(17, 32)}
+VALUE_BYTES |= {"mxfp4_rotated": Fraction(17, 32), "mxfp4_16": Fraction(9, 16), "int6": Fraction(3, 4)}
+TOKEN_BYTES = {"int6": 16}  # that a token takes beside its values' share
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Setup:
     def cache_bytes(self) -> int:
         index_bytes = 132 if self.model.topk else 0  # the key of V3.2's indexer, and its scale
         token_bytes = math.ceil(VALUE_BYTES[self.cache] * (self.model.latent + self.model.rotary))
+        token_bytes += TOKEN_BYTES.get(self.cache, 0)
         return self.slots * (self.model.layers + bool(self.drafts)) * (token_bytes + index_bytes)
 
 

@@ -25,6 +25,7 @@ from model import Model
 from safetensors.torch import safe_open, save_file
 from workload import ROOM, TOP, Prompt
 
+from mixed_mla import KVCache, append
 from mixed_mla.backends.cuda import driver
 
 LOCAL = {  # nothing is fetched, and nothing listens beyond this machine
@@ -36,6 +37,7 @@ LOCAL = {  # nothing is fetched, and nothing listens beyond this machine
 }
 # Tokens that prefill expands at once. At 128 heads SGLang's default takes 14 GiB, where engines share a card.
 CHUNKS = {"SGLANG_MAX_KV_CHUNK_CAPACITY": "16384"}
+CACHES = {"fp8": "fp8_e4m3", "mxfp4_16": "fp4_mx_block16", "int6": "int6", "mxfp4_rotated": "mxfp4_rotated"}
 MOST_DRAFTS = 16
 NO_MTP = {"architectures": ["DeepseekV2ForCausalLM"], "num_nextn_predict_layers": 0}
 ROLES = {
@@ -47,7 +49,7 @@ ROLES = {
 def _options(setup: Setup) -> dict[str, Any]:
     options: dict[str, Any] = {
         "dtype": "float16" if setup.cache == "fp16" else "bfloat16",
-        "kv_cache_dtype": "fp8_e4m3" if setup.cache == "fp8" else "auto",
+        "kv_cache_dtype": CACHES.get(setup.cache, "auto"),
         "context_length": setup.longest + 64,
         "max_total_tokens": setup.slots,
         "mem_fraction_static": 0.99,  # only a limit, since the cache's size is given
@@ -58,6 +60,8 @@ def _options(setup: Setup) -> dict[str, Any]:
     }
     if setup.backend == OURS:
         options["attention_backend"] = "mixed_mla"
+    elif setup.cache == "mxfp4_16":  # which fa3 cannot read
+        options["attention_backend"] = setup.backend
     else:  # with the same prefill as ours
         options |= {"decode_attention_backend": setup.backend, "speculative_attention_mode": "decode"}
         options["speculative_draft_attention_backend"] = "fa3" if setup.drafts else None
@@ -105,15 +109,34 @@ def _kernels() -> int:
     return driver.load.cache_info().misses + sum(len(kernels) for kernels, *_ in by_device.values())
 
 
+def _fill(pool: Any, first: KVCache | None, dtype: torch.dtype) -> None:
+    """Random tokens in every slot. `first` is our view of the first layer, if we serve it."""
+    rows, scales = pool.kv_buffer, getattr(pool, "kv_scale_buffer", None) or []
+    if first is None and scales:
+        first = KVCache(rows[0], "mxfp4_16", scales=scales[0], latent=pool.kv_lora_rank)
+    if first is None:
+        noise = torch.randn(rows[0].shape, device=rows[0].device, dtype=dtype)
+        rows[0].copy_(noise.to(pool.dtype).view(rows[0].dtype))
+    else:
+        width = pool.kv_lora_rank + pool.qk_rope_head_dim
+        for slots in torch.arange(first.data.shape[:2].numel(), device=rows[0].device).split(1 << 16):
+            append(first, torch.randn(len(slots), width, device=slots.device, dtype=dtype), slots)
+    for layers in rows, scales:
+        for layer in layers[1:]:
+            layer.copy_(layers[0])
+
+
 class Engine:
     @staticmethod
     def peers(model: Model, tree: bool) -> dict[str, list[str]]:
         """Over fp8, all but FlashMLA widen the whole cache at each call: accurate, and slow."""
         if model.topk:
             return {}
+        rotated: dict[str, list[str]] = {cache: [] for cache in ["mxfp4_rotated", *["int6"] * model.usual]}
         if tree or not model.usual:
-            return {cache: ["fa3"] for cache in ("bf16", "fp16", "fp8")}
-        return {"bf16": ["fa3", "flashmla", "flashinfer"], "fp16": ["fa3"], "fp8": ["fa3", "flashmla"]}
+            return {cache: ["fa3"] for cache in ("bf16", "fp16", "fp8")} | rotated
+        plain = {"bf16": ["fa3", "flashmla", "flashinfer"], "fp16": ["fa3"], "fp8": ["fa3", "flashmla"]}
+        return plain | {"mxfp4_16": ["flashinfer"]} | rotated
 
     def __init__(
         self, setup: Setup, folder: Callable[[], Path], before_cache: Callable[[], None], **options: Any
@@ -238,11 +261,8 @@ class Engine:
         runner = self.scheduler.tp_worker.model_runner
         pool, body = runner.token_to_kv_pool, runner.model.model
         if not self.requests:
-            noise = torch.randn(pool.kv_buffer[0].shape, device=runner.device, dtype=runner.dtype).to(
-                pool.dtype
-            )
-            for layer in pool.kv_buffer:
-                layer.copy_(noise.view(layer.dtype))
+            caches = runner.attn_backend.decode_backend.caches if self.setup.backend == OURS else None
+            _fill(pool, caches and caches[0], runner.dtype)
             torch.get_device_module(runner.device).synchronize()
         layers, body.end_layer = body.end_layer, 1
         yield

@@ -18,6 +18,7 @@ from mixed_mla.formats import Widths
 from mixed_mla.integrations.vllm import NAME, caches
 
 CACHES = {"bf16": "auto", "fp16": "auto", "fp8": "fp8", "fp8_block": "fp8_ds_mla", "mxfp4": "mxfp4_mla"}
+CACHES |= {"int6": "int6", "mxfp4_rotated": "mxfp4_rotated"}
 DENSE_PEERS = {"bf16": ["FLASH_ATTN_MLA"], "fp16": ["FLASH_ATTN_MLA"], "fp8": ["FLASHMLA"], "fp8_block": []}
 NARROW_PEERS = {"bf16": ["FLASH_ATTN_MLA"], "fp16": ["FLASH_ATTN_MLA"], "fp8": ["TRITON_MLA"]}
 SPARSE_PEERS = {"bf16": ["FLASHMLA_SPARSE"], "fp8": [], "fp8_block": ["FLASHMLA_SPARSE"]}
@@ -69,8 +70,9 @@ class Engine:
             return {}
         if model.topk:
             return SPARSE_PEERS if model.usual else {"bf16": [], "fp8": []}
+        small = ["mxfp4", "mxfp4_rotated", *["int6"] * model.usual]
         return (DENSE_PEERS if model.usual else NARROW_PEERS) | (
-            {} if version("vllm").startswith("0.26.") else {"mxfp4": []}
+            {} if version("vllm").startswith("0.26.") else {cache: [] for cache in small}
         )
 
     @staticmethod

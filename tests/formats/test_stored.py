@@ -1,7 +1,7 @@
 """Stored tokens of int6 and mxfp4_16, so that neither can drift. Never write stored_tokens.json anew.
 
-Its bytes were worked out from docs/formats.md in exact fractions, and so are the values here: no codec of ours
-has a part in either.
+Its bytes were worked out from docs/formats.md in exact fractions, and so are the values here: no codec of
+ours has a part in either.
 """
 
 import json

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import traceback
 from collections import Counter
+from dataclasses import replace
 from functools import wraps
 from importlib import import_module
 from pathlib import Path
@@ -101,6 +102,41 @@ def budget(setup, folder):
 
     Engine(setup, lambda: folder, before_cache, **DEVICE)
     return found
+
+
+def through_pool(setup, folder, tokens):
+    """Writes and reads tokens as a card's prefill does, and moves them as a tree's drafts are moved."""
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator as Sizer
+    from sglang_engine import Engine
+
+    import mixed_mla as mla
+
+    def before_cache():  # so that SGLang works out the slots from bytes
+        Sizer._profile_available_bytes = lambda *_, **__: 3_000_000
+
+    setup = replace(setup, slots=0)
+    engine = Engine(
+        setup, lambda: folder, before_cache, **DEVICE | {"max_total_tokens": None, "page_size": 16}
+    )
+    runner = engine.scheduler.tp_worker.model_runner
+    pool, module, cut = runner.token_to_kv_pool, runner.model.model.layers[1].self_attn, setup.model.latent
+    cache = runner.attn_backend.decode_backend.caches[1]
+    tokens, slots = (
+        tokens.to(runner.device)[:, None],
+        torch.arange(len(tokens), device=runner.device) * 3 + 17,
+    )
+    pool.set_mla_kv_buffer(
+        module.attn_mha, slots, tokens[..., :cut].contiguous(), tokens[..., cut:].contiguous()
+    )
+    found = {"stored": mla.dequantize(cache, slots), "layer": pool.get_key_buffer(1)[slots, 0]}
+    if setup.cache != "mxfp4_16":
+        pool.move_kv_cache(slots + 1, slots)
+        found["gathered"] = torch.cat(pool.get_mla_kv_buffer(module.attn_mha, slots + 1, tokens.dtype), 2)[
+            :, 0
+        ]
+    facts = engine.facts() | {"in_place": cache.data.data_ptr() == pool.kv_buffer[1].data_ptr()}
+    facts["threshold"] = module.chunked_prefix_cache_threshold
+    return facts | {name: x.float().cpu().numpy() for name, x in found.items()}
 
 
 def with_layer(setup, folder, **attributes):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 OURS = {"attention_backend": "mixed_mla"}
+INT6, FP4 = {"kv_cache_dtype": "int6"}, {"kv_cache_dtype": "fp4_mx_block16"}
 
 
 def drafts(steps=3, topk=1, algorithm="NEXTN"):
@@ -27,7 +28,7 @@ def test_importing_the_plug_in_imports_no_engine():
 def test_nothing_changes_without_the_flag(in_sglang, folder, version):
     found = in_sglang("resolve", folder, version, kv_cache_dtype="fp8_e5m2", **drafts(topk=2))
     assert found["prefill"] == found["decode"] != "mixed_mla"
-    assert (found["verify"], found["modules"]) == ("prefill", {"", ".arguments"})
+    assert (found["verify"], found["modules"]) == ("prefill", {"", ".arguments", ".small"})
 
 
 def test_the_flag_leaves_prefill_to_sglangs_default(in_sglang, folder):
@@ -47,8 +48,18 @@ def test_sglangs_finer_flags_keep_their_meaning(in_sglang, folder):
     [
         ({"version": "0.5.16"}, "SGLang 0.5.16: it is tested with .*Install one"),
         ({"version": "9.0.0"}, "SGLang 9.0.0"),
-        ({"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2 cache.*auto or fp8_e4m3"),
-        ({"kv_cache_dtype": "fp4_mx_block16"}, "fp4_mx_block16 cache.*auto or fp8_e4m3"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2 cache.*auto.*fp8_e4m3"),
+        ({"kv_cache_dtype": "nvfp4"}, "nvfp4 cache.*auto.*fp8_e4m3"),
+        (INT6 | {"attention_backend": "triton"}, "int6 to another back end"),
+        (INT6 | {"enable_hierarchical_cache": True}, "int6 with --enable-hierarchical-cache"),
+        (INT6 | {"enable_lmcache": True}, "int6 with --enable-lmcache"),
+        (INT6 | {"tp_size": 2, "dcp_size": 2}, "int6 with --dcp-size"),
+        (INT6 | {"prefill_attention_backend": "triton"}, "int6 beside SGLang's triton prefill"),
+        (INT6 | drafts() | {"prefill_attention_backend": "fa3"}, "--speculative-attention-mode decode"),
+        (INT6 | drafts() | {"speculative_draft_attention_backend": "fa3"}, "draft-attention-backend"),
+        (FP4 | {"disaggregation_mode": "decode"}, "fp4_mx_block16 with --disaggregation-mode"),
+        (FP4 | {"prefill_attention_backend": "fa3"}, "fa3 prefill.*--prefill-attention-backend flashinfer"),
+        (FP4 | drafts(topk=2) | {"version": "0.5.17"}, "without their scales"),
         ({"dtype": "float32"}, "float32.*--dtype"),
         (drafts(topk=8) | {"speculative_num_draft_tokens": 17}, "--speculative-num-draft-tokens 16"),
         (drafts(steps=16), "over 16 draft tokens.*--speculative-num-steps 15"),
@@ -78,6 +89,11 @@ def test_arguments_that_we_cannot_serve_are_refused(in_sglang, folder, options, 
 def test_models_that_we_cannot_serve_are_refused(in_sglang, tiny_model, config, message):
     with pytest.raises(ValueError, match=message):
         in_sglang("resolve", tiny_model(**config)[1], **OURS)
+
+
+def test_int6_is_refused_to_a_model_of_other_widths(in_sglang, tiny_model):
+    with pytest.raises(ValueError, match=r"int6 for tokens of 256 \+ 64; expected 512 \+ 0 or 512 \+ 64"):
+        in_sglang("resolve", tiny_model(widths=(256, 64))[1], **OURS | INT6)
 
 
 def test_a_sharded_cache_is_refused_where_sglang_would_misread_it(in_sglang, tiny_model, folder):

@@ -17,6 +17,7 @@ import torch
 GPUS = torch.cuda.device_count()
 LENGTHS, ANSWER, SECONDS = [1, 2, 33, 130], 12, 900
 MOST_ERROR = 0.01  # nats, in fp16: about three times what rounding costs
+MOST_INT6_ERROR = 0.15  # as for fp8 in vLLM's tests
 COMMON = (
     "--attention-backend mixed_mla --skip-tokenizer-init --skip-server-warmup --host 127.0.0.1 --dtype half"
 )
@@ -64,13 +65,14 @@ def server(environment, folder, flags, scratch):
     "flags",
     [
         pytest.param("", id="alone"),
+        pytest.param("--kv-cache-dtype int6", id="int6"),
         pytest.param("--tp-size 2", id="tensor"),
         pytest.param("--tp-size 2 --dcp-size 2 --page-size 16", id="context"),
         pytest.param("--tp-size 2 --dp-size 2 --enable-dp-attention", id="data"),
     ],
 )
 def test_the_server_answers_as_transformers_does(engines, sglang_environment, tiny_model, tmp_path, flags):
-    if flags and GPUS == 1:
+    if "--tp-size" in flags and GPUS == 1:
         pytest.skip("needs two GPUs, or none")
     if later := version("sglang") != "0.5.17":
         flags = flags.replace("--dp-size 2 --enable-dp-attention", "--attn-dp-size 2")
@@ -93,4 +95,4 @@ def test_the_server_answers_as_transformers_does(engines, sglang_environment, ti
         records.append({"prompt": given, "answer": reply["output_ids"], "top": top})
     verdict = judge.verdict(judge.load(folder), records)
     assert verdict["count"] == len(LENGTHS) * ANSWER * 5
-    assert verdict["worst_request"] < MOST_ERROR
+    assert verdict["worst_request"] < (MOST_INT6_ERROR if "int6" in flags else MOST_ERROR)

@@ -5,6 +5,9 @@ from functools import cache
 import pytest
 import torch
 
+from mixed_mla.integrations.rotation import turn
+from mixed_mla.testing import relative_error
+
 GPU = torch.cuda.is_available()
 LENGTHS, ANSWER = [1, 15, 16, 63, 64, 130, 200], 24  # prefill comes in chunks of 128
 USUAL = 512, 64
@@ -32,7 +35,8 @@ def serve(engines, tiny_model, in_sglang):
 def most_error(serve):
     @cache
     def most(cache="bf16", heads=4, widths=USUAL):
-        return 1.1 * serve(cache, backend=OWN, heads=heads, widths=widths)["mean"]
+        own = "flashinfer" if GPU and cache == "mxfp4_16" else OWN
+        return 1.1 * serve(cache, backend=own, heads=heads, widths=widths)["mean"]
 
     return most
 
@@ -69,6 +73,53 @@ def test_other_widths(serve, most_error, cache, widths):
     assert set(found["passes"]) == {"DECODE"}
 
 
+@pytest.mark.parametrize(
+    ("cache", "like", "options"),
+    [
+        ("mxfp4_16", "mxfp4_16", {"page_size": 16}),
+        ("mxfp4_16", "mxfp4_16", {"drafts": 2}),
+        ("int6", "fp8", {"page_size": 16, "drafts": 2}),
+        ("int6", "fp8", {"drafts": 2, "branches": 3}),
+        ("int6", "fp8", {"widths": (512, 0)}),
+        ("mxfp4_rotated", "mxfp4_16", {"drafts": 2, "branches": 3}),
+    ],
+    ids=str,
+)
+def test_a_small_cache_is_as_accurate_as_sglangs_own_of_its_class(serve, most_error, cache, like, options):
+    found = serve(cache, **options)
+    assert found["mean"] <= most_error(like, 4, options.get("widths", USUAL))
+    assert found["prefix_hits"] > 0
+    assert ("TARGET_VERIFY" if "drafts" in options else "DECODE") in found["passes"]
+    assert "branches" not in options or found["accepted"] > found["verified"] / 2  # and so were moved
+
+
+@pytest.mark.parametrize(
+    ("cache", "widths", "size", "bound"),
+    [("int6", USUAL, 448, 0.03), ("mxfp4_rotated", (256, 32), 160, 0.13), ("mxfp4_16", USUAL, 324, 0.13)],
+    ids=str,
+)
+def test_prefill_and_decode_see_the_same_tokens_in_a_small_pool(
+    engines, tiny_model, in_sglang, cache, widths, size, bound
+):
+    engine, (model, folder) = engines("engine"), tiny_model(widths=widths)
+    tokens = torch.randn(9, sum(widths)).bfloat16()
+    found = in_sglang(
+        "through_pool", engine.Setup("sglang", model, engine.OURS, cache, 320, 0), folder, tokens
+    )
+    stored, layer = (torch.from_numpy(found[name]) for name in ("stored", "layer"))
+    assert found["in_place"] and 0 <= 3_000_000 // (2 * size) - found["slots"] < 32
+    assert (
+        found["cache_bytes"] == (found["slots"] + 16) * 2 * size or cache == "mxfp4_16"
+    )  # its count has no scales
+    assert relative_error(layer, tokens) < bound
+    if cache == "mxfp4_16":
+        assert torch.equal(stored, layer)  # as SGLang itself decodes what it wrote
+    else:
+        assert relative_error(stored, turn(tokens)) < bound
+        assert relative_error(torch.from_numpy(found["gathered"]), layer) < 2**-8
+        assert found["threshold"] == 0
+
+
 def test_minicpm3(serve):
     """It has a module of its own in SGLang, which joins a query's parts and has no twin for prefill."""
     pytest.importorskip("transformers.models.minicpm3")
@@ -80,6 +131,8 @@ def test_minicpm3(serve):
     config |= {"rope_scaling": None, "scale_emb": 1, "dim_model_base": 512, "tie_word_embeddings": False}
     ours, own = (serve(widths=(256, 32), config=config, **choice) for choice in ({}, {"backend": OWN}))
     assert ours["mean"] <= 1.1 * own["mean"] < 0.05
+    with pytest.raises(ValueError, match="mxfp4_rotated for MiniCPM3AttentionMLA"):
+        serve("mxfp4_rotated", widths=(256, 32), config=config)
     assert set(ours["passes"]) == {"DECODE"}
 
 

@@ -9,6 +9,10 @@ class Platform(CpuPlatform):
     def import_kernels(cls):
         """The wheel has only CUDA's."""
 
+    def is_sleep_mode_available(self):
+        """Only so that the flag reaches a back end."""
+        return True
+
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         """The CPU platform ignores --attention-backend. This asks the back end as CUDA's does."""

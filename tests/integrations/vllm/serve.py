@@ -17,6 +17,10 @@ from unittest import mock
 import workload
 from vllm_engine import Engine
 
+from mixed_mla import dequantize
+from mixed_mla.integrations.rotation import turn
+from mixed_mla.testing import relative_error
+
 ANSWER, TIMEOUT = 6, 900  # tokens, seconds
 
 
@@ -37,6 +41,15 @@ def watch():
         seen.update([form, cache.format, layout.kind])
         return decode(q, cache, layout, **options)
 
+    def update(impl, latent, rotary, pages, slots, name, scale, *more, write=common.Impl.do_kv_cache_update):
+        """Notes a cache whose tokens are the rotated ones, and not those that came."""
+        write(impl, latent, rotary, pages, slots, name, scale, *more)
+        if pages.numel() and slots[0] >= 0:
+            stored = dequantize(impl.wrap(pages, scale), slots[0])[: latent.shape[1]]
+            if relative_error(stored, turn(latent[0])) < 0.2:
+                seen.update(["rotated"])
+
+    common.Impl.do_kv_cache_update = update
     common.decode, readback.PIECE = counted, 100
     return seen
 

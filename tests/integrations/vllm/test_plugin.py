@@ -8,6 +8,7 @@ import time
 from importlib import import_module
 from urllib.request import ProxyHandler, Request, build_opener
 
+import pytest
 import torch
 
 
@@ -35,14 +36,36 @@ with pytest.raises(RuntimeError, match="tested with vLLM 0.26.*this is 0.25.1.*l
     python(source, environment)
 
 
-def test_the_flag_selects_us_in_vllm_serve(environment, benchmarks, tmp_path):
-    """Its engine and its worker are spawned, so the name must come through a pickle."""
+def test_no_back_end_of_vllms_takes_our_caches(environment, release):
+    if release == "0.26":
+        pytest.skip("vLLM 0.26 takes no new type of cache")
+    source = """
+from vllm.plugins import load_general_plugins
+from vllm.v1.attention.backends.registry import AttentionBackendEnum as backends
+
+theirs, asked = [x for x in backends if "MLA" in x.name], 0
+load_general_plugins()
+for backend in theirs:
+    try:
+        found = backend.get_class()
+    except ImportError:  # of another vendor's library
+        continue
+    assert not any(map(found.supports_kv_cache_dtype, ["int6", "mxfp4_rotated"])), backend
+    asked += 1
+assert asked > 3
+"""
+    python(source, environment)
+
+
+def test_the_flag_selects_us_in_vllm_serve(environment, release, benchmarks, tmp_path):
+    """Its engine and its worker are spawned, so the names must come through a pickle."""
     folder = import_module("model").Model(4, layers=2, hidden=128, inner=128).write(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = (
         f"--attention-backend MIXED_MLA --host 127.0.0.1 --port {port} --skip-tokenizer-init --enforce-eager"
     )
+    flags += " --kv-cache-dtype int6" * (release != "0.26")
     sizes = (
         "--max-model-len 128 --max-num-seqs 2 --max-num-batched-tokens 128 --kv-cache-memory-bytes 2000000"
     )

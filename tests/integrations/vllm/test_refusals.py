@@ -25,11 +25,15 @@ CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
         ("bf16", {"attention_config": {"use_non_causal": True}}, "non-causal attention not supported. Turn"),
         ("mxfp4", {"topk": 128, "block_size": 64}, "cannot write mxfp4_mla. Choose another"),
         ("mxfp4", {"kv_transfer_config": CONNECTOR}, "KV connector may cut pages"),
+        ("int6", {"topk": 128, "block_size": 64}, "cannot write int6. Choose another"),
+        ("int6", {"kv_transfer_config": CONNECTOR}, "KV connector may cut pages"),
+        ("int6", {"widths": (256, 64)}, "holds 512 + 64 or 512 + 0 values, not 256 + 64"),
+        ("mxfp4_rotated", {"enable_sleep_mode": True}, "Leave out --enable-sleep-mode"),
     ],
 )
 def test_configuration_is_refused(start, release, cache, changes, words):
-    if (release, cache) == ("0.26", "mxfp4"):
-        pytest.skip("vLLM 0.26 has no mxfp4_mla")
+    if release == "0.26" and cache in ("mxfp4", "int6", "mxfp4_rotated"):
+        pytest.skip("vLLM 0.26 has no such cache")
     if release != "0.26" and changes == {"kv_cache_dtype": "float16"}:
         pytest.skip("a later vLLM refuses this by itself")
     _, result = start(cache, **changes)

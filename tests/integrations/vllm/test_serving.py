@@ -9,6 +9,7 @@ from picking import picked
 TOPK = 128
 # The most mean error of a request's log-probabilities, in nats, against the model with an exact cache.
 BOUNDS = {"bf16": 0.04, "fp16": 0.006, "fp8": 0.15, "fp8_block": 0.15, "mxfp4": 0.6}
+BOUNDS |= {"int6": BOUNDS["fp8"], "mxfp4_rotated": BOUNDS["mxfp4"]}
 
 
 @pytest.fixture
@@ -61,6 +62,22 @@ def test_other_widths(serve, release, cache, widths):
     assert {cache, "paged", "single", "even", "packed"} == set(serve(cache, widths=widths, drafts=2)["seen"])
 
 
+@pytest.mark.parametrize(
+    ("cache", "widths", "dtype"),
+    [
+        ("int6", (512, 64), "bfloat16"),
+        ("int6", (512, 0), "float16"),
+        ("mxfp4_rotated", (256, 64), "bfloat16"),
+    ],
+    ids=str,
+)
+def test_rotated_caches(serve, release, cache, widths, dtype):
+    if release == "0.26":
+        pytest.skip("vLLM 0.26 takes no new type of cache")
+    seen = set(serve(cache, widths=widths, drafts=2, dtype=dtype)["seen"])
+    assert seen == {cache.removesuffix("_rotated"), "rotated", "paged", "single", "even", "packed"}
+
+
 def test_preempted_requests_resume(serve):
     """Four requests fill the cache, and then each needs a page."""
     lengths = [[95, 95, 95, 110], [100, 100, 100]]
@@ -76,11 +93,13 @@ def test_sparse_model(serve, cache, widths):
     )
 
 
-@pytest.mark.parametrize(("cache", "drafts", "turn"), [("bf16", 2, 1), ("fp8", 0, 4), ("mxfp4", 1, 1)])
+@pytest.mark.parametrize(
+    ("cache", "drafts", "turn"), [("bf16", 2, 1), ("fp8", 0, 4), ("mxfp4", 1, 1), ("int6", 1, 1)]
+)
 def test_context_parallelism(serve, release, cache, drafts, turn):
     """Two ranks, each a spawned process. The fixture's checks are the test."""
-    if (release, cache) == ("0.26", "mxfp4"):
-        pytest.skip("vLLM 0.26 has no mxfp4_mla")
+    if release == "0.26" and cache in ("mxfp4", "int6"):
+        pytest.skip("vLLM 0.26 has no such cache")
     ranks = {
         "tensor_parallel_size": 2,
         "decode_context_parallel_size": 2,

@@ -2,17 +2,19 @@
 
 import importlib.metadata
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 
 from ...data.facts import either
 from ...formats import ALL_WIDTHS, Widths
+from ..rotation import ROTATED
+from . import small
 
 NAME = "mixed_mla"
 TESTED = ("0.5.17", "1.0.1")  # SGLang changes the meaning of a batch's fields from release to release
-CACHES = "auto", "bf16", "bfloat16", "fp8_e4m3"
+CACHES = "auto", "bf16", "bfloat16", "fp8_e4m3", *small.NAMES
 DRAFTERS = "EAGLE", "EAGLE3", "STANDALONE"  # NEXTN has become EAGLE by the time that we look
 MAX_QUERIES = 16
 UNTRIED = "it has not been run with this back end"
@@ -34,6 +36,11 @@ logger = logging.getLogger(__name__)
 
 def refuse(what: str, way_out: str = ANOTHER) -> NoReturn:
     raise ValueError(f"{NAME} cannot serve {what}. {way_out}")
+
+
+def _refuse_first(refusals: Iterable[small.Refusal]) -> None:
+    for refusal in refusals:
+        refuse(*refusal)
 
 
 def version() -> str:
@@ -60,6 +67,11 @@ def selected(args: Any) -> bool:
 def resolve(original: Callable[[Any], None], args: Any) -> None:
     """Wraps SGLang's own resolution. `--attention-backend` is made to leave prefill to SGLang's default."""
     if not selected(args):
+        if args.kv_cache_dtype in ROTATED:
+            refuse(
+                f"a cache of {args.kv_cache_dtype} to another back end",
+                f"Pass --attention-backend {NAME}, or another --kv-cache-dtype.",
+            )
         return original(args)
     _check_version()
     _check_flags(args)  # first too, or SGLang may refuse them in the name of a back end that nobody chose
@@ -67,6 +79,8 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
         args.attention_backend, args.decode_attention_backend = None, NAME
         if args.prefill_attention_backend is None:  # else SGLang's flag says which of the two verifies
             args.speculative_attention_mode = "decode"
+    if args.kv_cache_dtype in small.NAMES:
+        small.choose_defaults(args)
     original(args)
     check(args)
 
@@ -85,7 +99,9 @@ def _check_flags(args: Any) -> None:
             flag = "--" + name.replace("_", "-")
             refuse(f"with {flag}: {reason}", "Drop that flag, or choose another attention back end.")
     if args.kv_cache_dtype not in CACHES:
-        refuse(f"SGLang's {args.kv_cache_dtype} cache", "Pass --kv-cache-dtype auto or fp8_e4m3.")
+        refuse(f"SGLang's {args.kv_cache_dtype} cache", f"Give --kv-cache-dtype {either(CACHES)}.")
+    if args.kv_cache_dtype in small.NAMES:
+        _refuse_first(small.of_flags(args))
 
 
 def widths_of(config: Any) -> Widths:
@@ -157,6 +173,8 @@ def check(given: Any) -> None:
         refuse("in SGLang on this device: only NVIDIA's paths through SGLang have been run")
     _check_flags(args)
     check_model(config := _model_config(given))
+    if args.kv_cache_dtype in small.NAMES:
+        _refuse_first(small.of_resolved(args, widths_of(config), version()))
     if args.speculative_algorithm:
         _check_drafts(args)
     if args.dcp_size > 1:

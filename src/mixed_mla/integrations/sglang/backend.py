@@ -15,6 +15,7 @@ from torch import Tensor
 from ... import Paged, decode
 from . import startup
 from .arguments import NAME, branches, resolved, scales_by_position
+from .pool import Pool
 from .tables import Fork, Tables
 
 
@@ -41,6 +42,7 @@ class Backend(AttentionBackend):
         args, parallel = resolved(runner.server_args), get_parallel()
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
         self.caches = startup.caches(runner)
+        self.rotation = self.token_to_kv_pool.rotation if isinstance(self.token_to_kv_pool, Pool) else None
         startup.compile_kernels(runner, next(iter(self.caches.values())), runner.dtype)
         self.drafted, self.drafts = drafted, args.speculative_num_draft_tokens
         self.sharded = parallel.attn_dcp_size > 1
@@ -96,9 +98,13 @@ class Backend(AttentionBackend):
         assert layout is not None
         if pool.layer_transfer_counter is not None:
             pool.get_key_buffer(layer.layer_id)  # waits until the layer is back from the host's cache
-        new = None
+        if self.rotation:
+            q, q_rope = self.rotation.queries(q, q_rope), None
+        new: tuple[Tensor | tuple[Tensor, Tensor], Tensor] | None = None
         if save_kv_cache and self.sharded:  # SGLang knows which shard keeps the token
             pool.set_mla_kv_buffer(layer, forward_batch.out_cache_loc, k, k_rope)
+        elif save_kv_cache and self.rotation:
+            new = self.rotation.tokens(k, k_rope)[:, 0], forward_batch.out_cache_loc
         elif save_kv_cache:
             new = _parts(k, k_rope, lambda x: x[:, 0]), forward_batch.out_cache_loc
 
@@ -111,7 +117,7 @@ class Backend(AttentionBackend):
             return out.view(len(q), -1), lse.view(len(q), -1) / math.log(2)  # SGLang merges in base 2
         mask = self.trees[: shape[0]] if self.trees is not None and mode.is_target_verify() else None
         out = decode(pair, cache, layout, softmax_scale=layer.scaling, mask=mask, new=new)
-        out = out.flatten(2).flatten(0, 1)
+        out = (self.rotation.back(out) if self.rotation else out).flatten(2).flatten(0, 1)
         # Data parallelism can pad a draft's batch after its layout was made.
         return out if rows == len(q) else torch.nn.functional.pad(out, (0, 0, 0, len(q) - rows))
 

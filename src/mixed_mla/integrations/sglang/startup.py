@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool, MLATokenToKVPoolFP4
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from ... import KVCache, Paged, warmup
-from ...formats import Widths
+from ...formats import Widths, sized
+from . import pool as own_pool
+from . import small
 from .arguments import NAME, branches, check_model, refuse, resolved, widths_of
 
 OWN_DRAFT_BACKEND = (
@@ -42,6 +44,24 @@ def _check_layers(model: torch.nn.Module, widths: Widths, cache_dtype: torch.dty
             )
 
 
+def _check_modules(model: torch.nn.Module, widths: Widths, cache: str) -> None:
+    """We have read every way in which DeepSeek's module reaches the pool, and no other module's."""
+    layers = set(_absorbed(model, widths))
+    for module in model.modules():
+        if (name := type(module).__name__) != "DeepseekV2AttentionMLA" and not layers.isdisjoint(
+            module.children()
+        ):
+            refuse(
+                f"a cache of {cache} for {name}, which may read or write it by itself",
+                f"Instead, {small.OTHER_CACHE}",
+            )
+
+
+def _wrap_fp4(codes: torch.Tensor, scales: torch.Tensor, widths: Widths, page_size: int) -> KVCache:
+    pages = codes[: len(codes) // page_size * page_size].view(-1, page_size, widths.total // 2)
+    return KVCache(pages, "mxfp4_16", scales=scales, latent=widths.latent)
+
+
 def _wrap(slots: torch.Tensor, widths: Widths, page_size: int, model_dtype: torch.dtype) -> KVCache:
     if slots.dtype not in (model_dtype, torch.float8_e4m3fn):
         refuse(f"a {slots.dtype} cache in a {model_dtype} model", "Pass --kv-cache-dtype auto or fp8_e4m3.")
@@ -51,19 +71,33 @@ def _wrap(slots: torch.Tensor, widths: Widths, page_size: int, model_dtype: torc
 
 
 def caches(runner: Any) -> dict[int, KVCache]:
-    """SGLang's own tensors, by layer."""
+    """The pool's own tensors, by layer."""
     if runner.is_draft_worker:
         check_model(runner.model_config, OWN_DRAFT_BACKEND)
     pool, widths = runner.token_to_kv_pool, widths_of(runner.model_config)
-    if type(pool) is not MLATokenToKVPool:  # its subclasses encode tokens or number slots in other ways
-        refuse(f"SGLang's {type(pool).__name__}; expected the plain MLATokenToKVPool")
+    name = resolved(runner.server_args).kv_cache_dtype
+    kind = (
+        MLATokenToKVPoolFP4
+        if name == small.FP4
+        else own_pool.Pool
+        if name in small.NAMES
+        else MLATokenToKVPool
+    )
+    if type(pool) is not kind:  # other subclasses encode tokens or number slots in other ways
+        refuse(f"SGLang's {type(pool).__name__}; expected the plain {kind.__name__}")
     _check_layers(runner.model, widths, pool.dtype)
-    return {
-        number: _wrap(
-            pool.kv_buffer[number - pool.start_layer].view(pool.dtype), widths, pool.page_size, runner.dtype
-        )
-        for number in {layer.layer_id for layer in _absorbed(runner.model, widths)}
-    }
+    if name in small.NAMES:
+        _check_modules(runner.model, widths, name)
+    if isinstance(pool, own_pool.Pool):
+        own_pool.expand_every_prefix(runner.model)
+        return pool.caches
+
+    def wrapped(index: int) -> KVCache:
+        if name == small.FP4:
+            return _wrap_fp4(pool.kv_buffer[index], pool.kv_scale_buffer[index], widths, pool.page_size)
+        return _wrap(pool.kv_buffer[index].view(pool.dtype), widths, pool.page_size, runner.dtype)
+
+    return {x.layer_id: wrapped(x.layer_id - pool.start_layer) for x in _absorbed(runner.model, widths)}
 
 
 def compile_kernels(owner: Any, cache: KVCache, dtype: torch.dtype) -> int:
@@ -85,12 +119,21 @@ def compile_kernels(owner: Any, cache: KVCache, dtype: torch.dtype) -> int:
     return sum(sizes)
 
 
+def _sample(sizer: Any) -> KVCache:
+    """A page in the form that the pool will have."""
+    widths, size = widths_of(sizer.model_config), sizer.page_size
+    rows = functools.partial(torch.empty, size, dtype=torch.uint8, device=sizer.device)
+    if format := own_pool.format_of(sizer):
+        return own_pool.wrap(rows(own_pool.row_bytes(format)), format, size)
+    if resolved(sizer.server_args).kv_cache_dtype == small.FP4:
+        format = sized("mxfp4_16", *widths)
+        return _wrap_fp4(rows(format.token_bytes), rows(format.scale_bytes), widths, size)
+    return _wrap(rows(widths.total, dtype=sizer.kv_cache_dtype), widths, size, sizer.model_dtype)
+
+
 def _less_scratch(available: int, sizer: Any, *_: Any, **__: Any) -> int:
     """The bytes that `sizer`, SGLang's `KVCacheConfigurator`, may fill with its cache."""
-    widths = widths_of(sizer.model_config)
-    page = torch.empty(sizer.page_size, widths.total, dtype=sizer.kv_cache_dtype, device=sizer.device)
-    cache = _wrap(page, widths, sizer.page_size, sizer.model_dtype)
-    size = SCRATCH_COPIES * compile_kernels(sizer, cache, sizer.model_dtype)
+    size = SCRATCH_COPIES * compile_kernels(sizer, _sample(sizer), sizer.model_dtype)
     logger.info("%s keeps %.1f MB of scratch memory out of the cache's budget.", NAME, size / 1e6)
     return available - size
 
@@ -98,4 +141,5 @@ def _less_scratch(available: int, sizer: Any, *_: Any, **__: Any) -> int:
 @functools.cache
 def install() -> None:
     HookRegistry.register(BUDGET, _less_scratch, HookType.AFTER)
+    own_pool.add_hooks()
     HookRegistry.apply_hooks()

@@ -10,7 +10,8 @@ from ... import api
 from ...cache import KVCache
 from ...formats import FORMATS, LATENT, ROTARY
 from ...layouts import Sparse
-from . import gradients, ranges, rotation
+from .. import rotation
+from . import gradients, ranges
 from .picks import slots_of
 from .step import Step
 from .window import SPARE, Copies

@@ -1,15 +1,40 @@
 """mixed-mla as vLLM's MLA decode back end: `vllm serve MODEL --attention-backend MIXED_MLA`.
 
-vLLM runs `register` in each of its processes, whatever its version and its flags. So that only adds a name,
-and the rest is imported once the name is chosen. Nothing here is for other callers.
+vLLM runs `register` in each of its processes, whatever its version and its flags. So that only adds names,
+and the rest is imported once ours is chosen. Nothing here is for other callers.
 """
 
 from typing import Any
+
+import torch
+
+from ..rotation import ROTATED
 
 __all__: list[str] = []
 
 NAME = "MIXED_MLA"
 RELEASES = ("0.26", "0.35", "0.36")  # those that the tests have run on
+
+
+class _Bytes:
+    """A type of cache that is only bytes to vLLM, and for which it quantizes nothing."""
+
+    def torch_dtype(self) -> torch.dtype:
+        return torch.uint8
+
+    def quant_mode(self) -> Any:
+        from vllm.v1.kv_cache_interface import KVQuantMode
+
+        return KVQuantMode.NONE
+
+
+def _register_caches() -> None:
+    """Every other back end lists the types that it reads, and so refuses these."""
+    from vllm.config import cache
+
+    if hasattr(cache, "register_kv_cache_dtype"):  # 0.26 has a closed list
+        for name in ROTATED:
+            cache.register_kv_cache_dtype(name)(type(name, (_Bytes,), {"name": name}))
 
 
 def register() -> Any:
@@ -26,6 +51,7 @@ def register() -> Any:
         setattr(backends, NAME, member)
         backends._member_map_[NAME] = backends._value2member_map_[path] = member
         backends._member_names_.append(NAME)
+        _register_caches()
     return backends[NAME]
 
 

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ... import KVCache
-from ...formats import Widths
+from ...formats import LATENT, Widths, sized
+from ..rotation import ROTATED
 
 Pair = tuple[Tensor, Tensor]
 
@@ -17,7 +18,9 @@ FORMATS = {
     "fp8_e4m3": "fp8",
     "fp8_ds_mla": "fp8_block",
     "mxfp4_mla": "mxfp4",
+    **ROTATED,
 }
+ONLY_OURS = ("mxfp4_mla", *ROTATED)  # no kernel of vLLM's reads or writes these
 BLOCK_WIDTHS, BLOCK_BYTES = Widths(512, 64), 656  # vLLM plans for no other token in fp8_ds_mla
 
 
@@ -28,6 +31,8 @@ def _mxfp4_bytes(width: int) -> tuple[int, int]:
 
 def row_width(name: str, width: int) -> int:
     """The last axis of vLLM's tensor, for tokens of `width` values."""
+    if FORMATS[name] == "int6":
+        return sized("int6", LATENT, width - LATENT).token_bytes
     return {"fp8_block": BLOCK_BYTES, "mxfp4": sum(_mxfp4_bytes(width))}.get(FORMATS[name] or "", width)
 
 

@@ -1,5 +1,6 @@
 """What the dense and the sparse back end share. Each class goes ahead of vLLM's own among the bases."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -12,8 +13,9 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from ... import KVCache, append, decode
 from ...formats import Widths
 from ...layouts import Layout
+from ..rotation import ROTATED, Rotation
 from . import NAME, refusals, register, startup
-from .caches import FORMATS, Pair, parts, row_width, wrap
+from .caches import FORMATS, ONLY_OURS, Pair, parts, row_width, wrap
 
 logger = init_logger("vllm.mixed_mla")  # only vLLM's own loggers are printed
 
@@ -43,6 +45,13 @@ class Backend(MLACommonBackend):
         refusals.refuse(f"vLLM reports: {reason}. Turn that off. Or: {refusals.LEAVE}" for reason in reasons)
         return []
 
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        """From 0.35. vLLM knows the size of a token in its own types of cache alone."""
+        if (name := getattr(spec, "cache_dtype_str", None)) in ROTATED:
+            return replace(spec, state_content_bytes=row_width(name, spec.head_size))
+        return super().customize_spec(spec)
+
     @staticmethod
     def get_kv_cache_shape(
         num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
@@ -55,7 +64,7 @@ def _adjust(config: Any, cache: str) -> None:
     drafts, passes = config.speculative_config, config.compilation_config.pass_config
     if drafts and drafts.method == "mtp" and drafts.attention_backend is None:
         drafts.attention_backend = register()  # 0.26 would choose another for the MTP layer
-    if passes.fuse_rope_kvcache_cat_mla and FORMATS[cache] in ("fp8_block", "mxfp4"):
+    if passes.fuse_rope_kvcache_cat_mla and cache in ("fp8_ds_mla", *ONLY_OURS):
         logger.warning("fuse_rope_kvcache_cat_mla is turned off: its kernel cannot write a %s cache.", cache)
         passes.fuse_rope_kvcache_cat_mla = False
 
@@ -83,6 +92,9 @@ class Impl:
             sparse=self.is_sparse,
             return_lse=ranks > 1,
             batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+        )
+        self.rotation = (
+            Rotation(self.form.dtype, self.form.device) if self.kv_cache_dtype in ROTATED else None
         )
         _adjust(config, self.kv_cache_dtype)
         self.scratch_bytes = startup.scratch_bytes(self.form, config.cache_config.block_size)
@@ -112,7 +124,8 @@ class Impl:
     ) -> None:
         if kv_cache.numel():  # there is none yet while vLLM measures its memory
             count = slot_mapping.shape[0]  # a piecewise graph pads the rows, and not the slots
-            tokens = parts(kv_c_normed[:count], k_pe[:count].flatten(1))
+            join = self.rotation.tokens if self.rotation else parts
+            tokens = join(kv_c_normed[:count], k_pe[:count].flatten(1))
             append(wrap(kv_cache, kv_cache_dtype, k_scale, self.form.widths), tokens, slot_mapping)
 
     def attend(
@@ -121,8 +134,11 @@ class Impl:
         """The result, and the LSE or None."""
         form, cache = self.form, self.wrap(pages, layer._k_scale)
         options |= {"return_lse": form.return_lse, "batch_invariant": form.batch_invariant}
+        if self.rotation:
+            q = self.as_pair(self.rotation.queries(*q))
         result = decode(parts(*q), cache, layout, softmax_scale=self.scale, **options)
-        return result if form.return_lse else (result, None)
+        out, lse = result if form.return_lse else (result, None)
+        return self.rotation.back(out) if self.rotation else out, lse
 
 
 def finish_startup(builder: Any, layer_names: list[str]) -> None:

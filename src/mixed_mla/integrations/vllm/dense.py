@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 
 from ... import Paged
 from . import common, readback
-from .caches import FORMATS, Pair
+from .caches import ONLY_OURS, Pair
 from .shards import Shard
 from .startup import MOST_QUERIES
 
@@ -90,14 +90,14 @@ class Impl(common.Impl, base.MLACommonImpl):
         return self.attend((latent, rotary), kv_cache, step.layout, layer, q_indptr=step.q_indptr, out=out)
 
     def _compute_prefill_context(self, q: Tensor, pages: Tensor, metadata: Any, k_scale: Tensor) -> Any:
-        if FORMATS[self.kv_cache_dtype] != "mxfp4":
+        if self.kv_cache_dtype not in ONLY_OURS:
             return super()._compute_prefill_context(q, pages, metadata, k_scale)
         return readback.attend(self, q, self.wrap(pages, k_scale), metadata.prefill, ranks=1)
 
     def _context_parallel_compute_prefill_context(
         self, q: Tensor, pages: Tensor, metadata: Any, k_scale: Tensor, dcp_world_size: int, **more: Any
     ) -> Any:
-        if FORMATS[self.kv_cache_dtype] != "mxfp4":
+        if self.kv_cache_dtype not in ONLY_OURS:
             inherited = super()._context_parallel_compute_prefill_context
             return inherited(q, pages, metadata, k_scale, dcp_world_size, **more)
         return readback.attend(

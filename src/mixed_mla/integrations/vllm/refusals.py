@@ -7,9 +7,10 @@ import torch
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention, MLACommonBackend
 from vllm.platforms import current_platform
 
-from ...formats import ALL_WIDTHS, Widths
+from ...formats import ALL_WIDTHS, SIZED, Widths
+from ..rotation import ROTATED
 from . import NAME
-from .caches import BLOCK_WIDTHS, FORMATS
+from .caches import BLOCK_WIDTHS, FORMATS, ONLY_OURS
 
 LEAVE = f"Leave out --attention-backend {NAME}."
 OTHER_CACHE = "Choose another --kv-cache-dtype, such as fp8."
@@ -48,10 +49,12 @@ def of_engine(
         yield "It has no context parallelism for sparse models. Leave out --decode-context-parallel-size."
     if use_sparse and (getattr(config.model_config.hf_text_config, "index_kpool", None) or 1) > 1:
         yield f"The model's indexer picks pools of tokens (index_kpool), which we have not run. {LEAVE}"
-    if format == "mxfp4" and use_sparse:
+    if name in ONLY_OURS and use_sparse:
         yield f"vLLM writes a sparse model's cache by itself, and cannot write {name}. {OTHER_CACHE}"
-    if format == "mxfp4" and (asked["use_kv_connector"] or config.cache_config.kv_offloading_size):
-        yield f"A KV connector may cut pages by token, and our {name} pages keep scales apart. {OTHER_CACHE}"
+    if name in ONLY_OURS and (asked["use_kv_connector"] or config.cache_config.kv_offloading_size):
+        yield f"A KV connector may cut pages by its own idea of a token, which is not {name}'s. {OTHER_CACHE}"
+    if name in ROTATED and config.model_config.enable_sleep_mode:
+        yield f"Sleep would drop the matrix that rotates {name} tokens. Leave out --enable-sleep-mode."
 
 
 def _named(widths: Widths) -> str:
@@ -70,6 +73,8 @@ def of_layer(options: dict[str, Any]) -> Iterator[str]:
         )
     elif FORMATS[name] == "fp8_block" and widths != BLOCK_WIDTHS:
         yield f"A {name} cache holds {_named(BLOCK_WIDTHS)} values, not {_named(widths)}. {OTHER_CACHE}"
+    elif FORMATS[name] == "int6" and ("int6", *widths) not in SIZED:
+        yield f"An int6 cache holds 512 + 64 or 512 + 0 values, not {_named(widths)}. {OTHER_CACHE}"
     for name in LAYER_OPTIONS:
         if options.get(name) is not None:
             yield f"The model's attention uses {name}. {LEAVE}"
@@ -77,5 +82,5 @@ def of_layer(options: dict[str, Any]) -> Iterator[str]:
 
 def of_module(layer: Any) -> Iterator[str]:
     """Some models replace vLLM's layer by one that writes and reads the cache with kernels of its own."""
-    if FORMATS[layer.kv_cache_dtype] == "mxfp4" and type(layer) is not MLAAttention:
-        yield f"The model's {type(layer).__name__} may write the cache by itself, not in MXFP4. {OTHER_CACHE}"
+    if (name := layer.kv_cache_dtype) in ONLY_OURS and type(layer) is not MLAAttention:
+        yield f"The model's {type(layer).__name__} may write the cache itself, not as {name}. {OTHER_CACHE}"

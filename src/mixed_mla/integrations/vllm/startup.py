@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ... import Paged, Sparse, warmup
 from ...formats import Widths
-from .caches import FORMATS, parts, sample
+from ..rotation import ROTATED
+from .caches import ONLY_OURS, parts, sample
 from .readback import piece_bytes
 
 MOST_QUERIES = 16  # of a request that goes to decode, unless drafts need more: the most that are tested
@@ -51,7 +52,7 @@ def compile_kernels(form: Form, page_size: int, most_queries: int) -> int:
 
 def scratch_bytes(form: Form, page_size: int) -> int:
     decoding = 2 * compile_kernels(form, page_size, MOST_QUERIES)  # in the graphs' pool, and outside it
-    return decoding + (piece_bytes(form.widths) if FORMATS[form.cache] == "mxfp4" else 0)
+    return decoding + (piece_bytes(form.widths, form.cache in ROTATED) if form.cache in ONLY_OURS else 0)
 
 
 def hold_scratch(form: Form, size: int) -> None:
