@@ -126,10 +126,9 @@ class Card:
     @contextlib.contextmanager
     def plugged_in(self):
         """Within this, `backend="triton"` takes CPU tensors."""
-        stand_ins = {"load": self.load, "describe": lambda _: (self.arch, self.sms)}
         with (
-            mock.patch.multiple(jit, **stand_ins),
-            mock.patch.multiple(plan, **stand_ins),
+            mock.patch.multiple(jit, load=self.load, describe=lambda _: (self.arch, self.sms)),
+            mock.patch.object(plan, "load", self.load),
             serving_cpu(backend),
         ):
             yield self

@@ -99,6 +99,5 @@ class Card(interpreter.Card):
     @contextlib.contextmanager
     def plugged_in(self):
         """Within this, `backend="cdna4"` and `backend="triton"` take CPU tensors."""
-        stand_ins = {"load": self.load, "describe": lambda _: (self.arch, self.sms)}
-        with super().plugged_in(), mock.patch.multiple(plan, **stand_ins), serving_cpu(cdna4):
+        with super().plugged_in(), mock.patch.object(plan, "load", self.load), serving_cpu(cdna4):
             yield self

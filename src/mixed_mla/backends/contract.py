@@ -74,7 +74,8 @@ class Spec:
     @property
     def shares(self) -> str:
         """How the tokens are divided, in words."""
-        return "whole requests" if "batch_invariant" in self.options else "equal shares of the tokens"
+        invariant = "batch_invariant" in self.options
+        return "pieces of a size that only the length decides" if invariant else "equal shares of the tokens"
 
 
 RowStrides = tuple[int, int, int]  # bytes from request to request, query to query and head to head

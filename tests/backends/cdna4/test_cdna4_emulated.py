@@ -99,7 +99,7 @@ def test_the_exported_file_solves_the_task_on_its_own(card, tmp_path, format):
     (path := tmp_path / "submission.py").write_text(export.source(format, "cdna4"))
     names = {"__name__": __name__}
     exec(compile(path.read_text(), path, "exec"), names)
-    names.update(load=plan.load, describe=plan.describe)
+    names.update(load=plan.load, describe=jit.describe)
     data, problems = task([900, 70, 5], [1, 2, 0])
     assert_solves(problems[format], names["custom_kernel"](data))
 

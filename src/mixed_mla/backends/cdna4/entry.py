@@ -17,14 +17,14 @@ FORMAT = "fp8"  # which of the task's caches to read: "bf16", "fp8" or "mxfp4"
 
 @cache
 def prepare(task: TaskShape) -> Launch:
-    arch, release = describe(task.device)[0], triton.__version__
+    (arch, sms), release = describe(task.device), triton.__version__
     if arch != "gfx950" or not release.startswith("3.6.") or task.format not in READERS:
         raise ValueError(
             f"This file needs gfx950, Triton 3.6 and one of {', '.join(READERS)}, and has {arch}, "
             f"{release} and {task.format}. `mixed-mla export` with no --backend writes one that serves them."
         )
     shape = Variant(READERS[task.format])
-    division = divide(shape, task.batch, task.queries, task.heads, task.device)
+    division = divide(shape, task.batch, task.queries, task.heads, sms)
     return launcher(shape, task.sizes(division), task.device)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from ..triton.arguments import Sizes, Tensors
 from ..triton.division import divide_among, programs_of
-from ..triton.jit import Launch, describe, load
+from ..triton.jit import Launch, load
 from .attend import attend_cdna4
 from .hints import hinting
 from .merging import COUNTER_BYTES, PARTIAL_BYTES
@@ -18,8 +18,8 @@ from .shapes import WAVES, Variant
 COMPILER = {"num_warps": WAVES.value, "waves_per_eu": 2, "enable_fp_fusion": False}
 
 
-def divide(variant: Variant, requests: int, queries: int, heads: int, device: torch.device) -> dict[str, Any]:
-    programs = describe(device)[1] * variant.format.programs_per_cu
+def divide(variant: Variant, requests: int, queries: int, heads: int, sms: int) -> dict[str, Any]:
+    programs = sms * variant.format.programs_per_cu
     division = divide_among(programs, variant.rows, requests, queries, heads)
     return division | {"stretch": 0}  # softmax.py needs none
 

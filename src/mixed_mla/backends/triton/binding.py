@@ -10,6 +10,7 @@ from ...data.facts import Facts
 from ...layouts import Addressing
 from .. import contract
 from ..contract import Call, Launch, Spec, address, cache_addresses
+from ..sms import usable
 from ..streams import on_thread_stream, thread_zeros
 from . import jit
 from .arguments import IndexStrides, Options, RowStrides, Sizes, SlotStrides, divisor
@@ -33,6 +34,7 @@ class Binder:
         pool = spec.pool
         data, rope, scales = slot_strides(pool)
         self.spec, self.plan, self.shapes = spec, plan, shapes
+        self.sms = usable(jit.describe(spec.device)[1])
         self.rotary_offset = pool.widths.latent * spec.q_dtype.itemsize
         self.sizes = partial(
             Sizes,
@@ -51,9 +53,8 @@ class Binder:
         return self.shapes[0]
 
     def own_sizes(self, shape: Any, sizes: contract.Sizes) -> Sizes:
-        spec = self.spec
         return self.sizes(
-            **self.plan.divide(shape, sizes.requests, sizes.queries, spec.heads, spec.device),
+            **self.plan.divide(shape, sizes.requests, sizes.queries, self.spec.heads, self.sms),
             q=RowStrides(*sizes.q),
             q_rope=RowStrides(*sizes.q_rope),
             out=RowStrides(*sizes.out),

@@ -18,10 +18,10 @@ FORMAT = "fp8"  # which of the task's caches to read: "bf16", "fp8" or "mxfp4"
 
 @cache
 def prepare(task: TaskShape) -> Launch:
-    arch = describe(task.device)[0]
+    arch, sms = describe(task.device)
     shape = Shape(arch, TRAITS[task.format], TASK_LATENT, TASK_ROTARY, query=BF16, result=BF16)
     shape = fitted(shape, average_rows(task.batch, task.queries, task.heads))
-    division = divide(shape, task.batch, task.queries, task.heads, task.device)
+    division = divide(shape, task.batch, task.queries, task.heads, sms)
     return launcher(shape, task.sizes(division), task.device)
 
 

@@ -65,11 +65,10 @@ class Launcher(Binder):
     def summary(self, sizes: contract.Sizes) -> str:
         shape = self.shape_for(sizes)
         own = self.own_sizes(shape, sizes)
-        shares = "pieces of a size that only the length decides" if shape.invariant else self.spec.shares
         return (
             f"{self.spec.pool.format.name} on {shape.arch}, addressing by {shape.mode}, tiles of "
             f"{shape.tokens} tokens by {shape.rows} query rows; {programs_of(own)} programs in crews "
-            f"of {own.planned.size.value} take {shares}"
+            f"of {own.planned.size.value} take {self.spec.shares}"
         )
 
 

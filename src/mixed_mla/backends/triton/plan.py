@@ -8,7 +8,7 @@ import torch
 from .arguments import NO_OPTIONS, Options, Sizes, Tensors
 from .attend import attend
 from .division import divide_among, programs_of
-from .jit import Launch, describe, load
+from .jit import Launch, load
 from .partials import COMBINER_ROWS, combine
 from .pieces import attend_pieces, fold
 from .shapes import Shape
@@ -46,8 +46,8 @@ def fitted(shape: Shape, rows: int) -> Shape:
     return tallest([replace(shape, rows=height) for height in shape.heights], rows)
 
 
-def divide(shape: Shape, requests: int, queries: int, heads: int, device: torch.device) -> dict[str, Any]:
-    programs = describe(device)[1] * shape.tiling.programs_per_sm
+def divide(shape: Shape, requests: int, queries: int, heads: int, sms: int) -> dict[str, Any]:
+    programs = sms * shape.tiling.programs_per_sm
     return divide_among(programs, shape.rows, requests, queries, heads, shape.uneven) | {"stretch": STRETCH}
 
 
