@@ -31,7 +31,7 @@ DEVICE void announce(const Split& split, Shared& shared, SplitTurn turn) {
 // The first split is worked out while the consumers take the survey, and seldom has to be revised. Memory is idle
 // until then, so its first tile is asked for at once.
 DEVICE void produce(const Arguments& args, Shared& shared) {
-  Schedule schedule(args.shapes);
+  Schedule schedule(args.shapes, blockIdx.x);
   TileTurn tile;
   SplitTurn turn;
   await_last_kernel();

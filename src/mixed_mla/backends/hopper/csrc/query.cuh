@@ -55,10 +55,11 @@ DEVICE void copy_rows(const Arguments& args, const Split& split, u8* q, u32 firs
 }
 
 // What a row of bytes becomes. If bf16, it is the tokens' type, or convert_row follows.
-constexpr bool BYTES_TO_FP16 = Format::IN_FP16 && !Format::ROTARY_IN_BF16;
+// Scorers that apply block scales have no register for a second way.
+constexpr bool BYTES_TO_FP16 = Format::IN_FP16 && (ONE_SCALE || !Format::DECODES);
 
 DEVICE bool arrives_in_fp16(const Shapes& shapes) {
-  return shapes.q_type >= E4M3 ? BYTES_TO_FP16 : shapes.q_type == FP16;
+  return shapes.q_type == FP16 || (BYTES_TO_FP16 && shapes.q_type >= E4M3);
 }
 
 DEVICE u32 bytes_of_part(u8* q, u32 row, u32 panel, u32 part) {

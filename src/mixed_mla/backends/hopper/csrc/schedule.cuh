@@ -38,9 +38,9 @@ struct Schedule {
   u32 at;           // that pass's place on the line; in teams, the team's first worker
 
   // In a small problem only the first ranks have work, so those go to the first blocks to start.
-  DEVICE Schedule(const Shapes& shapes, u32 narrow = false, bool alone = false) : narrow(narrow) {
+  DEVICE Schedule(const Shapes& shapes, u32 block, u32 narrow = false, bool alone = false) : narrow(narrow) {
     const Grid& grid = grid_of(shapes, narrow);
-    u32 place = grid.crew.quotient(blockIdx.x);
+    u32 place = grid.crew.quotient(block);
     u32 number = grid.teams.remainder(place);
     u32 rank = grid.teams.quotient(place);
     team = alone ? 1 : grid.team.value;
@@ -70,7 +70,7 @@ struct Schedule {
     if (total < TOO_MANY && !(balanced && longest < TOO_MANY)) {
       join_line(args, Survey::of_lane(survey.steps[narrow]), total);
     } else if (total >= TOO_MANY || narrow) {
-      *this = Schedule(args.shapes, narrow, total >= TOO_MANY);
+      *this = Schedule(args.shapes, afresh(blockIdx.x), narrow, total >= TOO_MANY);
     } else {
       return false;
     }
