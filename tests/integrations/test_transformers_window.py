@@ -141,7 +141,8 @@ def test_keys_and_values_have_the_16_bit_tokens(device, length, padding):
 
 @pytest.mark.parametrize("format", SMALL_FORMATS)
 @pytest.mark.parametrize("rotate", [False, True])
-def test_a_longer_window_is_nearer_to_the_stock_logits(model, format, rotate):
+def test_a_longer_window_is_nearer_to_the_stock_logits(device, format, rotate):
+    model = build("v3_yarn" if format == "int6" else "v3_narrow").to(device.device)
     whole, part, none = (
         against_stock(model, steps, format, rotate=rotate, window=x) for x in (10**6, 16, None)
     )

@@ -226,6 +226,7 @@ def step(kv, format):
     out, lse = mla.decode(q, cache, mla.Ragged(torch.tensor([0, 4])), softmax_scale=0.1, return_lse=True)
     return mla.merge([out, out], [lse, lse])[0], mla.dequantize(paged)
 
+torch._dynamo.config.recompile_limit = len(FORMATS)
 for format in FORMATS:
     kv = torch.randn(4, FORMATS[format].widths.total)
     scale = 0.02 if FORMATS[format].one_scale else None

@@ -41,7 +41,7 @@ def words_at(
 
 
 @triton.jit
-def load_columns(
+def load_chosen(
     address: tl.tensor, strides: SlotStrides, place: Place, columns: tl.tensor,
     WORD: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip

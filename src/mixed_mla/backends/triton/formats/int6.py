@@ -18,7 +18,7 @@ from ..sextets import (
     sextets_at_bit_4,
 )
 from ..traits import Decoder, Traits, is_amd
-from ..words import Place, load_columns, load_words
+from ..words import Place, load_chosen, load_words
 from .mxfp4 import for_each_word
 
 # An fp16 of 64.5, in which bit 4 counts 1. With a code there, it is the code's value and this much.
@@ -32,7 +32,7 @@ def load_sextet_runs(
     columns = sextet_columns(COLUMNS)
     runs: tl.tuple = ()
     for run in tl.static_range(SEXTET_RUNS):
-        runs += (load_columns(address, strides, place, columns + run * SEXTET_RUN, tl.int16, C),)
+        runs += (load_chosen(address, strides, place, columns + run * SEXTET_RUN, tl.int16, C),)
     return runs
 
 
@@ -55,7 +55,7 @@ def load_ratios(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tuple
 def load_int6_exponents(t: Tensors, s: Sizes, place: Place, C: tl.constexpr) -> tl.tensor:
     """With the three bytes before it, since Triton's pipeline takes no single ones."""
     column = tl.full([1, 1], INT6_EXPONENT_AT // 4, tl.int32)
-    words = load_columns(first_ratio(t, C), s.data, place, column, tl.int32, C)
+    words = load_chosen(first_ratio(t, C), s.data, place, column, tl.int32, C)
     return ((words >> 24) & 0xFF) + LEAST_INT6_EXPONENT
 
 
