@@ -109,10 +109,7 @@ def columns_of_carry(C: tl.constexpr) -> tl.tensor:
     kept = tl.arange(0, C.latent)
     PLANE: tl.constexpr = C.group_width // C.decoder.planes
     inside = kept % C.group_width
-    if C.decoder.run == 1:
-        column = kept - inside + inside % PLANE * C.decoder.planes + inside // PLANE
-    else:
-        column = kept - inside + column_of(inside % PLANE, inside // PLANE, C.decoder.planes, C.decoder.run)
+    column = kept - inside + column_of(inside % PLANE, inside // PLANE, C.decoder.planes, C.decoder.run)
     return tl.where(kept < C.groups * C.group_width, column, kept)
 
 
