@@ -93,6 +93,7 @@ class Engine:
         import vllm
         from vllm.model_executor.models import registry
         from vllm.v1.executor.abstract import Executor
+        from vllm.v1.sample.ops import topk_topp_sampler
 
         def allocate_in_turn(*given: Any, allocate: Any = Executor.initialize_from_config) -> Any:
             torch.cuda.empty_cache()
@@ -101,6 +102,7 @@ class Engine:
 
         Executor.initialize_from_config = allocate_in_turn
         registry._run_in_subprocess = lambda inspect: inspect()  # spares a second import of vLLM
+        topk_topp_sampler.HAS_TRITON = False  # sampling is greedy, and 0.36 compiles its filter for a minute
         # Engines that start together must not compile into one folder.
         os.environ.setdefault("VLLM_CACHE_ROOT", str(folder().parent / f"{setup.name}.cache"))
         self.setup, self.llm = setup, vllm.LLM(**arguments(setup, folder()) | changes)
