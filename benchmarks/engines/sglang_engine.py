@@ -62,6 +62,8 @@ def _options(setup: Setup) -> dict[str, Any]:
         options["attention_backend"] = "mixed_mla"
     elif setup.cache == "mxfp4_16":  # which fa3 cannot read
         options["attention_backend"] = setup.backend
+        if os.environ.get("TORCHDYNAMO_DISABLE") == "1":  # SGLang's encoder can be captured only if compiled
+            options["cuda_graph_backend_decode"] = "disabled"
     else:  # with the same prefill as ours
         options |= {"decode_attention_backend": setup.backend, "speculative_attention_mode": "decode"}
         options["speculative_draft_attention_backend"] = "fa3" if setup.drafts else None
