@@ -103,3 +103,14 @@ def test_a_sharded_cache_is_refused_where_sglang_would_misread_it(in_sglang, tin
     _, scaled = tiny_model(llama_4_scaling={"original_max_position_embeddings": 16, "beta": 0.5})
     with pytest.raises(ValueError, match=r"llama_4_scaling.*--dcp-size"):
         in_sglang("resolve", scaled, **sharded)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_the_benchmark_captures_sglangs_fp4_encoder_only_if_it_is_compiled(engines, monkeypatch, dynamo):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", str(int(not dynamo)))
+    engine, model = engines("engine"), engines("model").Model(16, 1)
+    for backend, captured in (engine.OURS, True), ("flashinfer", dynamo):
+        options = engines("sglang_engine")._options(
+            engine.Setup("sglang", model, backend, "mxfp4_16", 320, 0)
+        )
+        assert (options.get("cuda_graph_backend_decode") != "disabled") == captured
