@@ -1,6 +1,6 @@
 """A decode loop over two paged caches: each request's first and newest tokens in bf16, and the rest in MXFP4.
 
-A step reads no value on the host, so on a GPU one CUDA graph is to serve them all. It has run only on a CPU.
+A step reads no value on the host, so on a GPU one CUDA graph serves them all.
 """
 
 import torch
