@@ -58,16 +58,24 @@ DEVICE void store_run(const CodecArguments& args, u32, u32 index, int run, Piece
 }
 #endif
 
+// While the last kernel ends. It may still change them, which L2 keeps up with.
+DEVICE void prefetch_inputs(const CodecArguments& args, u32 token, int run) {
+  if (ONE_SCALE) prefetch(args.scales);
+  if (args.slots) prefetch(args.slot_at(token));
+  if (takes_part(run)) prefetch(args.values(token, run));
+}
+
 // A warp takes one run: a decode step appends so few tokens that its time is that of one warp.
 extern "C" __global__ void __launch_bounds__(THREADS) append(const __grid_constant__ CodecArguments args) {
   u32 token = warp_in_grid() / RUNS;
   int run = warp_in_grid() % RUNS;
   let_next_kernel_start();  // it waits for this one, and so for the last too
-  await_last_kernel();
   if (token >= args.tokens) return;
-  u32 index = args.slot(token);
+  if constexpr (OVERLAPS) prefetch_inputs(args, token, run);
+  await_last_kernel();
+  Index slot = args.slot(token);  // not waited for until the values are on their way
   float one_scale = args.one_scale();
   Piece x = {};
   if (takes_part(run)) load_values(x, args.values(token, run), args.type);
-  store_run(args, token, index, run, x, one_scale);
+  store_run(args, token, slot.value(args.wide_slots), run, x, one_scale);
 }

@@ -55,10 +55,11 @@ struct CodecArguments {
   int tokens, slot_count, wide_slots;
   Type type;
 
-  DEVICE int slot(u32 token) const {
+  DEVICE const u8* slot_at(u32 token) const { return slots + token * slot_stride; }
+  DEVICE Index slot(u32 token) const {
     Index index{int(token)};
-    index.load(slots + token * slot_stride, wide_slots, slots);
-    return index.value(wide_slots);
+    index.load(slot_at(token), wide_slots, slots);
+    return index;
   }
   DEVICE u8* values(u32 token, int run) const {
     u8* row = run < ROTARY_RUN ? latent + token * latent_stride : rotary + token * rotary_stride;

@@ -20,7 +20,7 @@ DEVICE void decode_run(Piece& x, const Slot& slot, int run, float one_scale) {
 extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ CodecArguments args) {
   u32 token = warp_in_grid();
   if (token >= args.tokens) return;
-  int index = args.slot(token);
+  int index = args.slot(token).value(args.wide_slots);
   float one_scale = args.one_scale();
   Piece x[RUNS];
   UNROLL for (int run = 0; run < RUNS; ++run) {

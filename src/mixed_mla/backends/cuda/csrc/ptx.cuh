@@ -37,6 +37,8 @@ DEVICE void let_next_kernel_start() {
   if constexpr (OVERLAPS) asm volatile("griddepcontrol.launch_dependents;");
 }
 
+DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // With no branch, which would wait for earlier loads.
 DEVICE void load_if(bool wanted, int& x, const void* at) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2];}"
