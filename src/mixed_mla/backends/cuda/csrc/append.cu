@@ -3,12 +3,18 @@
 
 constexpr int GREATEST_EXPONENT = 125;  // of a block's scale: its reciprocal is then a normal float32
 
-// The bits of the largest magnitude in the lane's block. As bits, NaN is larger than all.
-DEVICE u32 peak_bits(const Piece& x) {
+// The bits of the largest magnitude. As bits, NaN is larger than all.
+DEVICE u32 largest_bits(const Piece& x) {
   u32 peak = 0;
   UNROLL for (int i = 0; i < PIECE; ++i) {
     peak = max(peak, __float_as_uint(x[i]) & MAGNITUDE_BITS);
   }
+  return peak;
+}
+
+// The same in the lane's block.
+DEVICE u32 peak_bits(const Piece& x) {
+  u32 peak = largest_bits(x);
   UNROLL for (int step = 1; step < BLOCK_LANES; step *= 2) {
     peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, step));
   }
@@ -18,13 +24,15 @@ DEVICE u32 peak_bits(const Piece& x) {
 #if GRADED
 // Every warp of a token looks at all its runs.
 DEVICE u32 token_peak_bits(const CodecArguments& args, u32 token) {
-  Piece x[RUNS] = {};
+  Fetched runs[RUNS];
   u32 top = 0;
   UNROLL for (int run = 0; run < RUNS; ++run) {
-    if (takes_part(run)) load_values(x[run], args.values(token, run), args.type);
+    if (takes_part(run)) runs[run].load(args.values(token, run), args.type);
   }
-  UNROLL for (int i = 0; i < RUNS * PIECE; ++i) {
-    top = max(top, __float_as_uint(x[i / PIECE][i % PIECE]) & MAGNITUDE_BITS);
+  UNROLL for (int run = 0; run < RUNS; ++run) {
+    Piece x;
+    runs[run].convert(x, args.type);
+    top = max(top, largest_bits(x));
   }
   return __reduce_max_sync(ALL_LANES, top);
 }
@@ -75,7 +83,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) append(const __grid_consta
   await_last_kernel();
   Index slot = args.slot(token);  // not waited for until the values are on their way
   float one_scale = args.one_scale();
-  Piece x = {};
-  if (takes_part(run)) load_values(x, args.values(token, run), args.type);
+  Fetched values;
+  if (takes_part(run)) values.load(args.values(token, run), args.type);
+  Piece x;
+  values.convert(x, args.type);
   store_run(args, token, slot.value(args.wide_slots), run, x, one_scale);
 }

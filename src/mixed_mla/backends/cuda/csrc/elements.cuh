@@ -5,19 +5,25 @@
 constexpr int PIECE = 8;  // values: 16 bytes of a 16-bit type
 using Piece = float[PIECE];
 
-DEVICE void load_values(Piece& x, const u8* from, Type type) {
-  UNROLL for (int i = 0; i < (type == FP32 ? 2 : 1); ++i) {
-    uint4 all = ((const uint4*)from)[i];
-    u32 words[4] = {all.x, all.y, all.z, all.w};
-    UNROLL for (int j = 0; j < PIECE; ++j) {
-      if (type != FP32) {
-        x[j] = unpack(type == FP16, words[j / 2], j % 2);
-      } else if (j / 4 == i) {
-        x[j] = __uint_as_float(words[j % 4]);
-      }
+// A piece of plain values. Nothing waits for the load until convert() is called.
+struct Fetched {
+  uint4 first = {}, second = {};
+
+  DEVICE void load(const u8* from, Type type) {
+    first = ((const uint4*)from)[0];
+    if (type == FP32) second = ((const uint4*)from)[1];
+  }
+  DEVICE void convert(Piece& x, Type type) const {
+    u32 words[PIECE] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+    UNROLL for (int i = 0; i < PIECE; ++i) {
+      x[i] = unpack(type == FP16, words[i / 2], i % 2);
+    }
+    if (type != FP32) return;  // in the loop above, this would be a branch for each value
+    UNROLL for (int i = 0; i < PIECE; ++i) {
+      x[i] = __uint_as_float(words[i]);
     }
   }
-}
+};
 
 DEVICE void store_values(u8* to, const Piece& x, Type type) {
   auto pair = [&](int i) { return pack(type == FP16, x[2 * i], x[2 * i + 1]); };
@@ -34,7 +40,11 @@ DEVICE u32 sign_of(float x) { return __float_as_uint(x) >> 31; }
 template <Type TYPE> struct Half {
   static constexpr int BITS = 16;
 
-  static DEVICE void load(Piece& x, const u8* from) { load_values(x, from, TYPE); }
+  static DEVICE void load(Piece& x, const u8* from) {
+    Fetched values;
+    values.load(from, TYPE);
+    values.convert(x, TYPE);
+  }
   static DEVICE void store(u8* to, const Piece& x) { store_values(to, x, TYPE); }
 };
 using Bf16 = Half<BF16>;

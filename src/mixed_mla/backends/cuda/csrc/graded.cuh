@@ -35,9 +35,10 @@ struct Graded {
     int below = exponent - UNIT_RATIO << KEPT;
     int ratio = max(wanted(peak) - below, 1 << KEPT);
     float scale = __uint_as_float(ratio + below << CUT);
+    bool coded = finite && takes_part(run);  // the other lanes have zeros, which are slow to divide
     u32 words[WORDS];
     UNROLL for (int i = 0; i < WORDS; ++i) {
-      u32 own = finite ? encode(x[2 * i] / scale) | encode(x[2 * i + 1] / scale) << 16 : STEPS * EACH_SHORT;
+      u32 own = coded ? encode(x[2 * i] / scale) | encode(x[2 * i + 1] / scale) << 16 : STEPS * EACH_SHORT;
       auto of = [&](u32 other) { return __shfl_sync(ALL_LANES, own, other, BLOCK_LANES); };
       u32 g = of(SPLIT), h = of(SPLIT + 1);
       u32 nibbles = place() == 2 ? (g & 3 * EACH_SHORT) | h << 2 : (place() ? h : g) >> 2;
