@@ -66,9 +66,12 @@ DEVICE void store_run(const CodecArguments& args, u32, u32 index, int run, Piece
 }
 #endif
 
-// While the last kernel ends. It may still change them, which L2 keeps up with.
+// While the last kernel ends. It may still change them, which L2 keeps up with. Prefetches of one line queue up, and
+// those of a prefill's many tokens cost more than they save.
 DEVICE void prefetch_inputs(const CodecArguments& args, u32 token, int run) {
-  if (ONE_SCALE) prefetch(args.scales);
+  constexpr u32 MOST_TOKENS = 128;
+  if (token >= MOST_TOKENS) return;
+  if (ONE_SCALE && warp_in_grid() == 0) prefetch(args.scales);
   if (args.slots) prefetch(args.slot_at(token));
   if (takes_part(run)) prefetch(args.values(token, run));
 }
