@@ -32,6 +32,7 @@ inline u32 e4m3_bits(float x) {  // the nearest code, and the even one of two
 inline u32 pack_e4m3(float low, float high) { return e4m3_bits(low) | e4m3_bits(high) << 8; }
 inline void load_if(bool wanted, int& x, const void* at) { x = wanted ? *(const int*)at : x; }
 template <class T> void pin(T&) {}
+// A card survives a wild one, but loses microseconds.
 inline void prefetch(const void* at) { *(const volatile u8*)at; }
 constexpr bool OVERLAPS = true;
 inline void await_last_kernel() {}

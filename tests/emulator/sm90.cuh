@@ -91,7 +91,6 @@ inline void arrive_after_copies(u64* barrier) {
   wait_for_copies();
   barrier_arrive(barrier);
 }
-// A card survives a wild one, but loses microseconds.
 inline void async_fence() {}
 
 inline void increment_wrapping(u32* counter, u32 top) { *counter = *counter >= top ? 0 : *counter + 1; }
